@@ -1,0 +1,85 @@
+// Builds an entry of the operations table from a C++ function.
+//
+//   void scale(MyStream&, lks_type, lks_buffer y, lks_buffer x, std::int64_t count, double factor);
+//   constexpr lks_operation kScale = operation<scale>(LKS_OP_SCALE, LKS_BIT(LKS_F32));
+//
+// After the stream and the type, the function takes the signature's arguments in order. If they do
+// not match the signature, the entry does not compile.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+#include <utility>
+
+#include <lockstep/plugin/abi.h>
+#include <lockstep/plugin/backend.hpp>
+#include <lockstep/plugin/operations.h>
+#include <lockstep/plugin/signature.hpp>
+
+namespace lockstep::plugin {
+namespace detail {
+
+template <class Parameter>
+Parameter unpack(const lks_argument& argument) {
+  if constexpr (std::is_same_v<Parameter, std::int64_t>) {
+    return argument.integer;
+  } else if constexpr (std::is_same_v<Parameter, double>) {
+    return argument.real;
+  } else {
+    return Parameter{argument.buffer};
+  }
+}
+
+template <class Parameter>
+constexpr bool takes(ArgumentKind kind) {
+  return std::is_same_v<Parameter, std::int64_t> == (kind == ArgumentKind::integer) &&
+         std::is_same_v<Parameter, double> == (kind == ArgumentKind::real);
+}
+
+template <auto Function>
+struct Adapter;
+
+template <class MyStream, class... Parameters, void (*Function)(MyStream&, lks_type, Parameters...)>
+struct Adapter<Function> {
+  static constexpr bool matches(const Signature& signature) {
+    [[maybe_unused]] std::size_t next = 0;
+    return signature.size == sizeof...(Parameters) &&
+           (takes<Parameters>(signature.kinds.at(next++)) && ...);
+  }
+
+  static lks_status run(lks_stream* stream, const lks_call* call, lks_error* error) noexcept {
+    return guard(error, [&] {
+      invoke(object<MyStream>(stream), *call, std::index_sequence_for<Parameters...>{});
+    });
+  }
+
+  template <std::size_t... Index>
+  static void invoke(MyStream& stream, const lks_call& call,
+                     std::index_sequence<Index...> /*all*/) {
+    Function(stream, call.type, unpack<Parameters>(call.arguments[Index])...);
+  }
+};
+
+}  // namespace detail
+
+// A buffer parameter is an lks_buffer, or any type that can be made from one.
+template <auto Function>
+consteval lks_operation operation(const char* name, const char* signature, std::uint64_t types) {
+  const auto parsed = parse_signature(signature);
+  if (!parsed || !detail::Adapter<Function>::matches(*parsed)) {
+    throw Error(LKS_FAILED, "the function's parameters do not match the signature");
+  }
+  return {sizeof(lks_operation), name, signature, types, detail::Adapter<Function>::run, nullptr};
+}
+
+// The null-terminated list of a static array of operations.
+template <std::size_t Size>
+constexpr auto list_of(const std::array<lks_operation, Size>& operations) {
+  std::array<const lks_operation*, Size + 1> list{};
+  for (std::size_t i = 0; i < Size; ++i) list[i] = &operations[i];
+  return list;
+}
+
+}  // namespace lockstep::plugin
