@@ -1,0 +1,44 @@
+find_package(Boost 1.74 REQUIRED)
+
+lockstep_library(kernel
+  src/buffer.cpp
+  src/config.cpp
+  src/device.cpp
+  src/env.cpp
+  src/error.cpp
+  src/events.cpp
+  src/failure.cpp
+  src/logger.cpp
+  src/memory_pool.cpp
+  src/plugin.cpp
+  src/processors.cpp
+  src/random.cpp
+  src/runtime.cpp
+  src/spelling.cpp
+  src/transfers.cpp
+  src/scheduler/device_queues.cpp
+  src/scheduler/executor.cpp
+  src/scheduler/node.cpp
+  src/scheduler/parallel_loops.cpp
+  src/scheduler/scheduler.cpp
+  src/scheduler/window.cpp
+  src/scheduler/workers.cpp)
+target_compile_definitions(lockstep_kernel PRIVATE BOOST_DLL_USE_STD_FS)
+target_link_libraries(lockstep_kernel
+  PUBLIC Lockstep::plugin
+  PRIVATE Boost::headers Threads::Threads ${CMAKE_DL_LIBS})
+
+if(LOCKSTEP_SANITIZE MATCHES thread)
+  # ThreadSanitizer cannot see the synchronisation inside a packaged oneTBB.
+  target_sources(lockstep_kernel PRIVATE ${PROJECT_SOURCE_DIR}/tests/kernel/plain_arena.cpp)
+else()
+  find_package(TBB 2021.5 REQUIRED)
+  target_sources(lockstep_kernel PRIVATE src/scheduler/arena.cpp)
+  target_link_libraries(lockstep_kernel PRIVATE TBB::tbb)
+endif()
+
+# The scheduler's path for one instruction runs through several files.
+if(NOT LOCKSTEP_SANITIZE AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  target_link_options(lockstep_kernel PRIVATE $<$<CONFIG:Release>:-flto=auto>)
+  target_compile_options(lockstep_kernel PRIVATE $<$<CONFIG:Release>:-flto=auto>)
+endif()

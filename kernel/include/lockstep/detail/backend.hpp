@@ -1,0 +1,50 @@
+// What Lockstep's libraries need of an Env beyond its public calls. It may change at any time.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include <lockstep/plugin/abi.h>
+#include <lockstep/runtime.hpp>
+
+namespace lockstep::detail {
+
+[[nodiscard]] lks_device* device_of(const Runtime& runtime) noexcept;
+
+// One of the plugin's extension tables, or null if it has none of at least this size.
+[[nodiscard]] const void* find_extension(const Runtime& runtime, const char* name,
+                                         std::size_t size);
+
+template <class Table>
+[[nodiscard]] const Table* find_extension(const Runtime& runtime, const char* name) {
+  return static_cast<const Table*>(find_extension(runtime, name, sizeof(Table)));
+}
+
+// Calls function on this thread once the uses are due, as if it were a host instruction.
+void await(const Runtime& runtime, std::span<const Use> uses,
+           const std::function<void(const Context&)>& function);
+
+// An object that a library keeps for each Env. It is built from the Runtime at first use, and must
+// not keep the Runtime or a Buffer, or the Env's memory would never be released.
+using AttachmentMaker = std::shared_ptr<const void> (*)(const Runtime&);
+[[nodiscard]] const void* attachment(const Runtime& runtime, AttachmentMaker maker);
+
+template <class T>
+[[nodiscard]] const T& attachment(const Runtime& runtime) {
+  const AttachmentMaker maker = [](const Runtime& from) -> std::shared_ptr<const void> {
+    return std::make_shared<const T>(from);
+  };
+  return *static_cast<const T*>(attachment(runtime, maker));
+}
+
+// The numbers of the processors that this process may run on.
+[[nodiscard]] std::vector<int> allowed_processors();
+
+// Says how many ranks, this one included, may run on those processors. Unless `threads` was set,
+// this replaces the guess that all ranks of the host may.
+void share_processors(const Runtime& runtime, int ranks);
+
+}  // namespace lockstep::detail

@@ -1,0 +1,67 @@
+// The exceptions that Lockstep throws.
+#pragma once
+
+#include <cstdint>
+#include <exception>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+#include <lockstep/plugin/abi.h>
+
+namespace lockstep {
+
+enum class ErrorCode : std::uint8_t {
+  invalid_argument,  // A call was wrong, and has changed nothing.
+  invalid_setting,
+  unsupported,
+  out_of_memory,
+  no_device,
+  device_lost,
+  timeout,
+  peer_failed,
+  aborted,
+  bad_file,
+  failed,  // Anything else, such as the exception of a host function.
+};
+
+class Error : public std::runtime_error {
+ public:
+  Error(ErrorCode code, const std::string& message, int rank = -1)
+      : std::runtime_error(message), code_(code), rank_(rank) {}
+
+  // What a plugin reported, after `context` and a colon unless that is empty.
+  Error(const lks_error& reported, std::string_view context);
+
+  [[nodiscard]] ErrorCode code() const noexcept { return code_; }
+
+  // The rank that caused the error, or -1.
+  [[nodiscard]] int rank() const noexcept { return rank_; }
+
+ private:
+  ErrorCode code_;
+  int rank_;
+};
+
+// An instruction failed. Thrown where its result, or one that depends on it, is awaited.
+class InstructionError : public Error {
+ public:
+  InstructionError(std::string instruction, std::exception_ptr cause);
+
+  [[nodiscard]] const std::string& instruction() const noexcept { return instruction_; }
+
+  // What the instruction threw.
+  [[nodiscard]] const std::exception_ptr& cause() const noexcept { return cause_; }
+
+ private:
+  std::string instruction_;
+  std::exception_ptr cause_;
+};
+
+// Any exception as an Error, with its message and the nearest code.
+[[nodiscard]] Error as_error(const std::exception_ptr& exception);
+
+// The status that a program should exit with: 2 for a wrong setting, else 1.
+[[nodiscard]] int exit_status(const std::exception& error) noexcept;
+
+}  // namespace lockstep

@@ -1,0 +1,47 @@
+// What an Env can be told, and what it ends up using. docs/settings.md has the reference.
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+
+namespace lockstep {
+
+enum class LogLevel : std::uint8_t { error, warning, info, debug };
+
+// Settings given in code. One that is left out comes from its LOCKSTEP_ variable, else its default.
+struct Options {
+  std::optional<std::string> backend{};
+  std::optional<int> device{};
+  std::optional<std::string> plugin_path{};  // Folders, separated by colons.
+  std::optional<int> threads{};
+  std::optional<std::uint64_t> seed{};
+  std::optional<double> timeout{};  // Seconds.
+  std::optional<LogLevel> log_level{};
+  std::map<std::string, std::string> plugin_options{};  // By "NAME.option".
+
+  // Submitting waits while this much memory is held for pending instructions alone.
+  std::size_t window_bytes = std::size_t{256} << 20U;
+};
+
+// A process's place in its job, as its launcher gave it.
+struct Placement {
+  int rank = 0;
+  int world_size = 1;
+  int local_rank = 0;  // Among the ranks of this host.
+  int local_size = 1;
+};
+
+struct Settings {
+  std::string backend;
+  int device = 0;
+  std::uint64_t seed = 0;
+  std::chrono::duration<double> timeout{};
+  LogLevel log_level = LogLevel::info;
+  Placement placement;
+};
+
+}  // namespace lockstep

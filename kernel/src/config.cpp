@@ -1,0 +1,161 @@
+#include "config.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <cmath>
+#include <cstdlib>
+#include <limits>
+
+namespace lockstep::detail {
+namespace {
+
+constexpr std::array<std::string_view, 4> kLogLevels{"error", "warning", "info", "debug"};
+constexpr double kDefaultTimeout = 600;
+constexpr double kLongestTimeout = 1e9;  // Keeps a deadline within what a clock can hold.
+constexpr int kMostRanks = 1 << 20;
+
+std::string trimmed(std::string_view text) {
+  constexpr std::string_view kSpaces = " \t\r\n";
+  const std::size_t first = text.find_first_not_of(kSpaces);
+  if (first == std::string_view::npos) return {};
+  return std::string(text.substr(first, text.find_last_not_of(kSpaces) + 1 - first));
+}
+
+// Not std::toupper and std::tolower, which follow the user's locale.
+char shift_case(char letter, char from, char to) {
+  return letter >= from && letter < from + 26 ? static_cast<char>(letter - from + to) : letter;
+}
+
+std::optional<Value> from_variable(const std::string& key) {
+  std::string name = "LOCKSTEP_";
+  for (const char letter : key)
+    name += letter == '.' || letter == '-' ? '_' : shift_case(letter, 'a', 'A');
+  const char* set = std::getenv(name.c_str());
+  std::string text = trimmed(set != nullptr ? set : "");
+  if (text.empty()) return std::nullopt;
+  return Value{key, std::move(text), std::move(name)};
+}
+
+template <class Number>
+std::optional<Number> parse(std::string_view text) {
+  Number number{};
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
+  return error == std::errc{} && end == text.end() ? std::optional(number) : std::nullopt;
+}
+
+Placement read_placement() {
+  const auto read = [](const char* key, int lowest, int highest, int otherwise) {
+    const auto value = from_variable(key);
+    return value ? static_cast<int>(value->integer(lowest, highest)) : otherwise;
+  };
+  Placement place;
+  place.world_size = read("world_size", 1, kMostRanks, 1);
+  if (place.world_size > 1 && !from_variable("rank")) {
+    throw Error(
+        ErrorCode::invalid_setting,
+        "LOCKSTEP_WORLD_SIZE is set but LOCKSTEP_RANK is not. Start the job with `lockstep run`.");
+  }
+  place.rank = read("rank", 0, place.world_size - 1, 0);
+  place.local_size = read("local_world_size", 1, place.world_size, place.world_size);
+  place.local_rank = read("local_rank", 0, place.local_size - 1, place.rank % place.local_size);
+  return place;
+}
+
+}  // namespace
+
+std::string Value::word() const {
+  std::string lower = text;
+  for (char& letter : lower) letter = shift_case(letter, 'A', 'a');
+  return lower;
+}
+
+std::int64_t Value::integer(std::int64_t lowest, std::int64_t highest) const {
+  const auto number = parse<std::int64_t>(text);
+  if (!number || *number < lowest || *number > highest) {
+    throw wrong(fmt::format("a whole number from {} to {}", lowest, highest));
+  }
+  return *number;
+}
+
+std::uint64_t Value::natural() const {
+  if (const auto number = parse<std::uint64_t>(text)) return *number;
+  throw wrong(
+      fmt::format("a whole number from 0 to {}", std::numeric_limits<std::uint64_t>::max()));
+}
+
+double Value::real() const {
+  const auto number = parse<double>(text);
+  if (!number || !std::isfinite(*number)) throw wrong("a number");
+  return *number;
+}
+
+bool Value::flag() const {
+  const std::string given = word();
+  if (given == "true" || given == "1" || given == "on" || given == "yes") return true;
+  if (given == "false" || given == "0" || given == "off" || given == "no") return false;
+  throw wrong("true or false");
+}
+
+Error Value::wrong(std::string_view expected) const {
+  return {ErrorCode::invalid_setting,
+          fmt::format("{} is \"{}\" (set by {}), but must be {}", key, text, source, expected)};
+}
+
+Config::Config(const Options& options) : from_code_(options.plugin_options) {
+  for (const auto& [key, value] : options.plugin_options) {
+    if (key.find('.') == std::string::npos) {
+      throw Error(ErrorCode::invalid_setting,
+                  fmt::format("the plugin option \"{}\" must be written as NAME.option", key));
+    }
+  }
+  const auto add = [this](const char* key, const auto& value) {
+    if (value) from_code_[key] = fmt::format("{}", *value);
+  };
+  add("backend", options.backend);
+  add("device", options.device);
+  add("plugin_path", options.plugin_path);
+  add("threads", options.threads);
+  add("seed", options.seed);
+  add("timeout", options.timeout);
+  if (options.log_level)
+    from_code_["log_level"] = kLogLevels.at(static_cast<std::size_t>(*options.log_level));
+}
+
+std::optional<Value> Config::find(const std::string& key) const {
+  const auto given = from_code_.find(key);
+  if (given == from_code_.end()) return from_variable(key);
+  return Value{key, trimmed(given->second), "the code"};
+}
+
+std::vector<std::string> Config::keys_under(std::string_view prefix) const {
+  std::vector<std::string> keys;
+  for (const auto& [key, value] : from_code_) {
+    if (key.starts_with(prefix)) keys.push_back(key);
+  }
+  return keys;
+}
+
+Settings Config::settings() const {
+  Settings settings;
+  const auto backend = find("backend");
+  settings.backend = backend ? backend->word() : "cpu";
+  if (const auto seed = find("seed")) settings.seed = seed->natural();
+  settings.timeout = std::chrono::duration<double>(kDefaultTimeout);
+  if (const auto timeout = find("timeout")) {
+    const double seconds = timeout->real();
+    if (seconds <= 0) throw timeout->wrong("a number of seconds above 0");
+    settings.timeout = std::chrono::duration<double>(std::min(seconds, kLongestTimeout));
+  }
+  if (const auto level = find("log_level")) {
+    const auto* known = std::ranges::find(kLogLevels, level->word());
+    if (known == kLogLevels.end()) throw level->wrong("error, warning, info or debug");
+    settings.log_level = static_cast<LogLevel>(known - kLogLevels.begin());
+  }
+  settings.placement = read_placement();
+  return settings;
+}
+
+}  // namespace lockstep::detail

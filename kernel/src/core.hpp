@@ -1,0 +1,49 @@
+// All that an Env owns. It lives until the last Runtime and the last allocation are gone.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+
+#include <lockstep/detail/backend.hpp>
+#include <lockstep/events.hpp>
+#include <lockstep/random.hpp>
+#include <lockstep/settings.hpp>
+
+#include "config.hpp"
+#include "device.hpp"
+#include "internals.hpp"
+#include "memory_pool.hpp"
+#include "processors.hpp"
+#include "scheduler/scheduler.hpp"
+
+namespace lockstep::detail {
+
+// One of a list that only grows at its head, and so is read without a lock.
+struct Attachment {
+  AttachmentMaker maker;
+  std::shared_ptr<const void> object;
+  std::unique_ptr<const Attachment> next;
+};
+
+struct Core {
+  Core(const Config& config, std::size_t window_bytes);
+
+  Settings settings;
+  const std::optional<int> chosen_threads;
+  const ProcessorBudget processors = ProcessorBudget::of_this_process();
+  std::atomic<Phase> phase{Phase::running};
+  RandomStream random;
+  Events events;
+
+  Crew crew;
+  Device device;
+  MemoryPool memory;
+  Scheduler scheduler;
+
+  std::mutex attachment_mutex;
+  std::unique_ptr<const Attachment> attachments;  // Guarded by attachment_mutex.
+  std::atomic<const Attachment*> first_attachment{nullptr};
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,77 @@
+// An open device of a plugin, with its streams.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <map>
+#include <string>
+#include <string_view>
+
+#include <lockstep/detail/task.hpp>
+#include <lockstep/plugin/abi.h>
+#include <lockstep/plugin/error.hpp>
+#include <lockstep/settings.hpp>
+
+#include "config.hpp"
+#include "plugin.hpp"
+
+namespace lockstep::detail {
+
+class ParallelLoops;
+
+inline constexpr std::size_t kStreamCount = 4;
+
+// Calls an entry of the ABI whose last parameter is the error, and throws that error.
+template <class Entry, class... Arguments>
+void call(std::string_view context, Entry entry, Arguments... arguments) {
+  plugin::ErrorSlot error;
+  if (const lks_status status = entry(arguments..., &error); status != LKS_OK) {
+    error.code = status;
+    throw Error(error, context);
+  }
+}
+
+class Device {
+ public:
+  // Chooses the device, and notes the choice in the settings. The references must outlive this.
+  Device(Plugin plugin, const Config& config, Settings& settings, ParallelLoops& loops);
+  Device(const Device&) = delete;
+  Device& operator=(const Device&) = delete;
+  ~Device() { close(); }
+
+  [[nodiscard]] const Plugin& plugin() const noexcept { return plugin_; }
+  [[nodiscard]] const lks_backend& backend() const noexcept { return plugin_.backend; }
+  [[nodiscard]] const lks_device_info& info() const noexcept { return info_; }
+  [[nodiscard]] lks_device* handle() const noexcept { return handle_; }
+
+  [[nodiscard]] lks_stream* stream(Lane lane) const noexcept {
+    return lane == Lane::host ? nullptr : streams_[static_cast<std::size_t>(lane)];
+  }
+
+  [[nodiscard]] bool asynchronous() const noexcept {
+    return (info_.flags & LKS_DEVICE_ASYNCHRONOUS) != 0;
+  }
+  [[nodiscard]] bool host_addressable() const noexcept {
+    return (info_.flags & LKS_DEVICE_HOST_ADDRESSABLE) != 0;
+  }
+
+  // From now on nothing is released or awaited, because the device may still be running, or hung.
+  void abandon() noexcept { abandoned_ = true; }
+  [[nodiscard]] bool abandoned() const noexcept { return abandoned_; }
+
+ private:
+  void open(const Config& config, Settings& settings);
+  void close() noexcept;
+
+  const Plugin plugin_;
+  const std::map<std::string, std::string, std::less<>> options_;
+  const Settings& settings_;
+  ParallelLoops& loops_;
+  const lks_host host_;
+  lks_device_info info_{};
+  lks_device* handle_ = nullptr;
+  std::array<lks_stream*, kStreamCount> streams_{};
+  std::atomic<bool> abandoned_{false};
+};
+
+}  // namespace lockstep::detail

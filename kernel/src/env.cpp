@@ -1,0 +1,112 @@
+#include <chrono>
+#include <exception>
+#include <mutex>
+#include <vector>
+
+#include <lockstep/env.hpp>
+
+#include "core.hpp"
+
+namespace lockstep {
+namespace detail {
+namespace {
+
+constexpr std::chrono::seconds kAbortPatience{5};
+
+std::optional<int> read_threads(const Config& config) {
+  const auto threads = config.find("threads");
+  if (!threads) return std::nullopt;
+  return static_cast<int>(threads->integer(1, kMostThreads));
+}
+
+// For a core that a thread or a device may still be using.
+void keep_for_good(const Runtime& runtime) {
+  static std::mutex mutex;
+  static auto* const kKept = new std::vector<Runtime>;
+  const std::lock_guard lock(mutex);
+  kKept->push_back(runtime);
+}
+
+bool begin_shutdown(Core& core, Phase next) {
+  Phase running = Phase::running;
+  return core.phase.compare_exchange_strong(running, next);
+}
+
+// Each step runs whatever the earlier ones threw. Returns the first exception.
+std::exception_ptr shut_down(const Runtime& runtime, bool meet_peers) noexcept {
+  Core& core = Internals::core(runtime);
+  std::exception_ptr first;
+  const auto attempt = [&](const auto& step) {
+    try {
+      step();
+    } catch (...) {
+      if (first) runtime.log(LogLevel::error, as_error(std::current_exception()).what());
+      if (!first) first = std::current_exception();
+    }
+  };
+  if (meet_peers) attempt([&] { core.events[kEnvClosing].emit_to_all(); });
+  attempt([&] { core.scheduler.stop(); });
+  attempt([&] { runtime.wait(); });
+  core.phase = Phase::closed;
+  attempt([&] { core.events[kEnvStopped].emit_to_all(); });
+  core.events.clear();  // Listeners may hold buffers, and through them the core.
+  core.memory.trim();
+  if (core.device.abandoned()) keep_for_good(runtime);
+  return first;
+}
+
+}  // namespace
+
+Core::Core(const Config& config, std::size_t window_bytes)
+    : settings(config.settings()),
+      chosen_threads(read_threads(config)),
+      random(settings.seed, "default"),
+      crew(chosen_threads.value_or(
+               processors.threads(settings.placement.local_size, settings.placement.local_size)),
+           chosen_threads.value_or(processors.threads(1, 1))),
+      device(Plugin::find(settings.backend, config), config, settings, crew.loops),
+      memory(device),
+      scheduler(crew, device, memory, window_bytes) {}
+
+}  // namespace detail
+
+Env::Env(const Options& options)
+    : Runtime(std::make_shared<detail::Core>(detail::Config(options), options.window_bytes)),
+      exceptions_at_start_(std::uncaught_exceptions()) {}
+
+Env::~Env() {
+  // Inside an instruction, as when a host function calls exit(), the work can never finish.
+  if (std::uncaught_exceptions() > exceptions_at_start_ || detail::InsideInstruction::now()) {
+    abort();
+  } else if (detail::begin_shutdown(detail::Internals::core(*this), Phase::closing)) {
+    if (const auto failure = detail::shut_down(*this, false))
+      log(LogLevel::error, as_error(failure).what());
+  }
+}
+
+void Env::close() {
+  if (detail::InsideInstruction::now()) {
+    throw Error(ErrorCode::invalid_argument, "cannot close an Env inside an instruction");
+  }
+  if (!detail::begin_shutdown(detail::Internals::core(*this), Phase::closing)) return;
+  if (const auto failure = detail::shut_down(*this, true)) std::rethrow_exception(failure);
+}
+
+void Env::abort() noexcept {
+  detail::Core& core = detail::Internals::core(*this);
+  if (!detail::begin_shutdown(core, Phase::aborted)) return;
+  detail::Executor& executor = core.scheduler.executor();
+  executor.drop_pending(std::make_exception_ptr(Error(ErrorCode::aborted, "the Env was aborted")));
+  try {
+    core.events[kEnvAborted].emit_to_all();
+  } catch (const std::exception& error) {
+    log(LogLevel::error, error.what());
+  }
+  const bool idle = core.scheduler.abandon(detail::kAbortPatience);
+  if (!idle || core.device.abandoned()) detail::keep_for_good(*this);
+  core.events.clear();
+  for (const auto& failure : executor.failures().take_unseen())
+    log(LogLevel::error, failure->error.what());
+}
+
+}  // namespace lockstep

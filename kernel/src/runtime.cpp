@@ -1,0 +1,135 @@
+#include <fmt/core.h>
+
+#include <lockstep/detail/backend.hpp>
+#include <lockstep/runtime.hpp>
+
+#include "core.hpp"
+#include "logger.hpp"
+#include "transfers.hpp"
+
+namespace lockstep {
+namespace detail {
+namespace {
+
+bool needs_staging(const Runtime& runtime, const Instruction& instruction) {
+  for (const Use& use : instruction.uses) check_owner(runtime, instruction.name, *use.buffer);
+  return instruction.lane == Lane::host && !Internals::core(runtime).device.host_addressable();
+}
+
+}  // namespace
+
+void check_owner(const Runtime& runtime, std::string_view instruction, const Buffer& buffer) {
+  const Runtime& owner = buffer ? Internals::allocation(buffer)->runtime : buffer.runtime();
+  if (owner == runtime) return;
+  throw Error(ErrorCode::invalid_argument,
+              fmt::format("{}: its buffers belong to two different Envs, on {}:{} and on {}:{}",
+                          instruction, runtime.settings().backend, runtime.settings().device,
+                          owner.settings().backend, owner.settings().device));
+}
+
+Buffer allocate(const Runtime& runtime, MemoryKind kind, std::size_t bytes) {
+  Core& core = Internals::core(runtime);
+  while (true) {
+    const std::size_t held = core.memory.held_bytes();
+    try {
+      return Internals::buffer(core.memory.allocate(runtime, kind, bytes), bytes);
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::out_of_memory || held == 0 || InsideInstruction::now() ||
+          bytes > core.device.info().largest_allocation) {
+        throw;
+      }
+    }
+    core.scheduler.help_until([&] { return core.memory.held_bytes() < held; });
+  }
+}
+
+void submit(const Runtime& runtime, const Instruction& instruction) {
+  Scheduler& scheduler = Internals::core(runtime).scheduler;
+  if (!needs_staging(runtime, instruction)) return scheduler.submit(instruction);
+  run_staged(runtime, instruction, [&](const Instruction& staged) { scheduler.submit(staged); });
+}
+
+void await(const Runtime& runtime, std::span<const Use> uses,
+           const std::function<void(const Context&)>& function) {
+  Scheduler& scheduler = Internals::core(runtime).scheduler;
+  auto call = std::cref(function);
+  const Instruction instruction{"read", Lane::host, uses, task_of(call)};
+  if (!needs_staging(runtime, instruction)) return scheduler.await(instruction);
+  run_staged(runtime, instruction, [&](const Instruction& staged) { scheduler.await(staged); });
+}
+
+lks_device* device_of(const Runtime& runtime) noexcept {
+  return Internals::core(runtime).device.handle();
+}
+
+const void* find_extension(const Runtime& runtime, const char* name, std::size_t size) {
+  return Internals::core(runtime).device.plugin().extension(name, size);
+}
+
+const void* attachment(const Runtime& runtime, AttachmentMaker maker) {
+  Core& core = Internals::core(runtime);
+  const auto find = [&]() -> const void* {
+    for (const Attachment* entry = core.first_attachment; entry != nullptr;
+         entry = entry->next.get()) {
+      if (entry->maker == maker) return entry->object.get();
+    }
+    return nullptr;
+  };
+  if (const void* found = find()) return found;
+  const std::lock_guard lock(core.attachment_mutex);
+  if (const void* found = find()) return found;
+  auto entry = std::make_unique<Attachment>(maker, maker(runtime));
+  entry->next = std::move(core.attachments);
+  core.attachments = std::move(entry);
+  core.first_attachment = core.attachments.get();
+  return core.attachments->object.get();
+}
+
+void share_processors(const Runtime& runtime, int ranks) {
+  Core& core = Internals::core(runtime);
+  if (core.chosen_threads) return;
+  core.crew.workers.set_threads(core.processors.threads(ranks, core.settings.placement.local_size));
+}
+
+}  // namespace detail
+
+Buffer Runtime::allocate(std::size_t bytes) const {
+  return detail::allocate(*this, detail::MemoryKind::device, bytes);
+}
+
+Buffer Runtime::wrap(void* address, std::size_t bytes, std::function<void()> deleter) const {
+  // Whether a wrap that the program has let go of is still in use is a matter of timing.
+  const auto is_free = [&] { return !core_->memory.is_being_unwrapped(address, bytes); };
+  if (!is_free()) core_->scheduler.help_until(is_free);
+  return detail::Internals::buffer(core_->memory.wrap(*this, address, bytes, std::move(deleter)),
+                                   bytes);
+}
+
+void Runtime::wait(const Buffer& buffer) const {
+  detail::check_owner(*this, "wait", buffer);
+  const Use use{&buffer, Access::read};
+  auto nothing = [](const detail::Context& /*context*/) {};
+  core_->scheduler.await({"wait", detail::Lane::host, {&use, 1}, detail::task_of(nothing)});
+}
+
+void Runtime::wait() const {
+  core_->scheduler.drain();
+  const auto unseen = core_->scheduler.executor().failures().take_unseen();
+  if (unseen.empty()) return;
+  for (const auto& failure : std::span(unseen).subspan(1))
+    log(LogLevel::error, failure->error.what());
+  unseen.front()->raise();
+}
+
+RandomStream& Runtime::random() const noexcept { return core_->random; }
+Events& Runtime::events() const noexcept { return core_->events; }
+const Settings& Runtime::settings() const noexcept { return core_->settings; }
+const lks_device_info& Runtime::device() const noexcept { return core_->device.info(); }
+Phase Runtime::phase() const noexcept { return core_->phase; }
+int Runtime::threads() const noexcept { return core_->crew.workers.threads(); }
+
+void Runtime::log(LogLevel level, std::string_view message) const noexcept {
+  detail::log(core_->settings, level, message);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,126 @@
+#include "scheduler/device_queues.hpp"
+
+#include <algorithm>
+
+namespace lockstep::detail {
+namespace {
+
+Tickets dependencies_of(const Node& node) {
+  Tickets after{};
+  for (const Binding& binding : node.bindings) {
+    const Allocation& allocation = *binding.allocation;
+    for (std::size_t stream = 0; stream < kStreamCount; ++stream) {
+      after[stream] = std::max(after[stream], allocation.written[stream]);
+      if (changes(binding.access)) after[stream] = std::max(after[stream], allocation.read[stream]);
+    }
+  }
+  return after;
+}
+
+}  // namespace
+
+DeviceQueues::~DeviceQueues() {
+  if (device_.abandoned()) return;
+  for (lks_event* event : spare_events_) device_.backend().event_destroy(event);
+}
+
+void DeviceQueues::begin(const Node& node) {
+  const Tickets after = dependencies_of(node);
+  const std::lock_guard lock(mutex_);
+  if (loss_) std::rethrow_exception(loss_);
+  for (std::size_t stream = 0; stream < kStreamCount; ++stream) {
+    const Queue& other = queues_[stream];
+    if (&other == &queue(node.lane) || after[stream] <= other.completed) continue;
+    call("cannot order two streams", device_.backend().stream_wait, device_.stream(node.lane),
+         other.flights[after[stream] - other.completed - 1].event);
+  }
+}
+
+bool DeviceQueues::has_passed(const Tickets& tickets) const noexcept {
+  return std::ranges::equal(tickets, queues_, [](std::uint64_t ticket, const Queue& queue) {
+    return ticket <= queue.completed;
+  });
+}
+
+bool DeviceQueues::inputs_settled(const Node& node) const noexcept {
+  return std::ranges::all_of(node.bindings, [this](const Binding& binding) {
+    return binding.access == Access::write || binding.access == Access::order ||
+           has_passed(binding.allocation->written);
+  });
+}
+
+lks_event* DeviceQueues::record_event(Lane lane) {
+  lks_event* event = nullptr;
+  {
+    const std::lock_guard lock(mutex_);
+    if (loss_) return nullptr;
+    if (!spare_events_.empty()) {
+      event = spare_events_.back();
+      spare_events_.pop_back();
+    }
+  }
+  if (event == nullptr)
+    call("cannot create an event", device_.backend().event_create, device_.handle(), &event);
+  call("cannot record an event", device_.backend().stream_record, device_.stream(lane), event);
+  return event;
+}
+
+DeviceQueues::Flight& DeviceQueues::end(Node& node) noexcept {
+  lks_event* event = nullptr;
+  try {
+    event = record_event(node.lane);
+  } catch (...) {
+    lose(std::current_exception());  // Without an event, nobody can tell when the work has ended.
+  }
+  const std::lock_guard lock(mutex_);
+  Queue& own = queue(node.lane);
+  Flight& flight = own.flights.emplace_back(&node, event, dependencies_of(node));
+  ++in_flight_;
+  const auto stream = static_cast<std::size_t>(node.lane);
+  const std::uint64_t ticket = own.completed + own.flights.size();
+  for (const Binding& binding : node.bindings) {
+    Allocation& allocation = *binding.allocation;
+    if (changes(binding.access)) allocation.written = allocation.read = {};
+    (changes(binding.access) ? allocation.written : allocation.read)[stream] = ticket;
+  }
+  return flight;
+}
+
+void DeviceQueues::release(Flight& flight) noexcept { flight.released = true; }
+
+void DeviceQueues::lose(const std::exception_ptr& error) noexcept {
+  device_.abandon();
+  const std::lock_guard lock(mutex_);
+  if (!loss_) loss_ = error;
+}
+
+std::optional<DeviceQueues::Landed> DeviceQueues::next_landed() noexcept {
+  for (Queue& own : queues_) {
+    std::unique_lock lock(mutex_);
+    if (own.flights.empty()) continue;
+    const Flight& flight = own.flights.front();
+    if (!flight.released || !has_passed(flight.after)) continue;
+    if (loss_) return Landed{flight.node, loss_};
+    lock.unlock();
+    try {
+      int32_t complete = 0;
+      call("", device_.backend().event_query, flight.event, &complete);
+      if (complete != 0) return Landed{flight.node, nullptr};
+    } catch (const Error& error) {
+      if (error.code() == ErrorCode::device_lost) lose(std::current_exception());
+      return Landed{flight.node, std::current_exception()};
+    }
+  }
+  return std::nullopt;
+}
+
+void DeviceQueues::retire(Lane lane) noexcept {
+  const std::lock_guard lock(mutex_);
+  Queue& own = queue(lane);
+  if (lks_event* event = own.flights.front().event) spare_events_.push_back(event);
+  own.flights.pop_front();
+  ++own.completed;
+  --in_flight_;
+}
+
+}  // namespace lockstep::detail

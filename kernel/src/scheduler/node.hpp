@@ -1,0 +1,101 @@
+// A pending instruction, and the edges between such.
+//
+// Protocol. `blockers` counts a node's unfinished predecessors, plus one while it is being
+// submitted; whoever takes it to zero owns the node. An edge lives in its successor and hangs on a
+// list of its predecessor. The predecessor closes that list with one exchange, so an edge is either
+// added in time and released, or refused because there is nothing to wait for any more.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <exception>
+#include <string>
+#include <vector>
+
+#include <lockstep/detail/task.hpp>
+
+#include "allocation.hpp"
+#include "failure.hpp"
+#include "scheduler/slot_set.hpp"
+
+namespace lockstep::detail {
+
+struct Node;
+
+struct Edge {
+  NodeId predecessor;
+  Node* successor;
+  Edge* next;
+};
+
+class EdgeList {
+ public:
+  void open() noexcept { head_.store(nullptr, std::memory_order_relaxed); }
+
+  // False if the list is closed.
+  [[nodiscard]] bool add(Edge& edge) noexcept {
+    edge.next = head_.load(std::memory_order_acquire);
+    while (edge.next != &closed) {
+      if (head_.compare_exchange_weak(edge.next, &edge, std::memory_order_acq_rel,
+                                      std::memory_order_acquire))
+        return true;
+    }
+    return false;
+  }
+
+  // Returns the edges, latest first. The caller must read an edge before releasing its successor.
+  [[nodiscard]] Edge* close() noexcept {
+    Edge* edges = head_.exchange(&closed, std::memory_order_acq_rel);
+    return edges == &closed ? nullptr : edges;
+  }
+
+ private:
+  static inline Edge closed{};
+
+  std::atomic<Edge*> head_{nullptr};
+};
+
+constexpr std::size_t slot_of(NodeId id) { return id % kSlots; }
+
+// Nodes are reused, and their vectors keep their capacity, so an instruction allocates nothing.
+struct alignas(64) Node {
+  EdgeList on_completion;
+  EdgeList on_issue;  // From an asynchronous node to its asynchronous successors.
+  std::atomic<int> blockers{0};
+  Lane lane = Lane::host;
+  bool asynchronous = false;
+  NodeId id = 0;
+  Task* task = nullptr;
+  std::vector<Binding> bindings;
+  FailurePtr failure;  // Its own, or the one that it was skipped for.
+  alignas(kInlineTaskAlignment) std::array<std::byte, kInlineTaskBytes> storage;
+  std::vector<Edge> edges;
+  std::string name;
+
+  // A failure in what the node reads, or null. Its writers must have completed.
+  [[nodiscard]] FailurePtr failed_input() const;
+
+  // Marks what the node writes with its failure, or clears what it has overwritten.
+  void mark_outputs() const;
+
+  void destroy_task() noexcept;
+};
+
+[[nodiscard]] inline bool changes(Access access) { return access != Access::read; }
+
+// Whether this thread is running an instruction, and so must neither submit nor wait.
+class InsideInstruction {
+ public:
+  InsideInstruction() noexcept { ++depth; }
+  InsideInstruction(const InsideInstruction&) = delete;
+  InsideInstruction& operator=(const InsideInstruction&) = delete;
+  ~InsideInstruction() { --depth; }
+
+  [[nodiscard]] static bool now() noexcept { return depth > 0; }
+
+ private:
+  [[gnu::tls_model("initial-exec")]] static inline thread_local int depth = 0;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,40 @@
+// Spreads the pieces of one large operation over the threads that have a seat.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+#include <lockstep/plugin/doorbell.hpp>
+
+#include "scheduler/backoff.hpp"
+#include "scheduler/workers.hpp"
+
+namespace lockstep::detail {
+
+// Thread-safe. A piece should take some microseconds, since each is handed out under a lock.
+class ParallelLoops {
+ public:
+  // `waiters` is rung when a loop opens or ends.
+  ParallelLoops(Workers& workers, plugin::Doorbell& waiters)
+      : workers_(workers), waiters_(waiters) {}
+
+  // The ABI's parallel_for.
+  void run(std::uint64_t count, void (*body)(void*, std::uint64_t), void* argument) noexcept;
+
+  [[nodiscard]] bool any() const noexcept { return open_.load() != nullptr; }
+
+  // Runs one piece of any loop. False if there is none.
+  bool help() noexcept { return any() && run_piece(nullptr); }
+
+ private:
+  struct Loop;
+
+  bool run_piece(Loop* own) noexcept;
+
+  Workers& workers_;
+  plugin::Doorbell& waiters_;
+  SpinLock lock_;
+  std::atomic<Loop*> open_{nullptr};  // The loops with pieces left. Changed under lock_.
+};
+
+}  // namespace lockstep::detail

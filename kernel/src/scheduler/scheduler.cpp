@@ -1,0 +1,186 @@
+#include "scheduler/scheduler.hpp"
+
+#include <fmt/core.h>
+#include <pthread.h>
+
+#include <thread>
+
+#include "scheduler/visit.hpp"
+
+namespace lockstep::detail {
+namespace {
+
+// How long the service thread holds back after a visit.
+constexpr std::chrono::milliseconds kGrace{1};
+
+// How many successors a worker runs in a row before it looks at older work.
+constexpr int kLongestRun = 256;
+
+void check_outside(std::string_view action) {
+  if (!InsideInstruction::now()) return;
+  throw Error(
+      ErrorCode::invalid_argument,
+      fmt::format("cannot {} inside an instruction. Declare the buffers that it uses instead.",
+                  action));
+}
+
+}  // namespace
+
+Scheduler::Scheduler(Crew& crew, Device& device, MemoryPool& memory, std::size_t held_bytes_limit)
+    : workers_(crew.workers),
+      loops_(crew.loops),
+      waiters_(crew.waiters),
+      device_(device),
+      memory_(memory),
+      held_bytes_limit_(held_bytes_limit),
+      executor_(device, window_, workers_, waiters_, poller_) {
+  workers_.start(*this);
+  service_ = std::thread([this] {
+    pthread_setname_np(pthread_self(), "lockstep");
+    serve();
+  });
+}
+
+Node& Scheduler::enter(const Instruction& instruction, bool asynchronous) {
+  while (true) {
+    if (Node* node = window_.enter(instruction, asynchronous)) return *node;
+    Visit visit(*this);
+    visit.until([this] { return window_.has_room(); });
+    visit.linger();
+  }
+}
+
+void Scheduler::submit(const Instruction& instruction) {
+  check_outside("submit");
+  const auto within_bytes = [this] { return memory_.held_bytes() <= held_bytes_limit_; };
+  if (!within_bytes()) Visit(*this).until(within_bytes);
+
+  std::unique_lock turn(inline_mutex_, std::defer_lock);
+  if (stopped_) turn.lock();
+  Node& node = enter(instruction, instruction.lane != Lane::host && device_.asynchronous());
+  if (node.blockers.fetch_sub(1) == 1) {
+    // Issuing to a device takes less time than handing the node to another thread would.
+    const bool issue = node.asynchronous && node.lane != Lane::communication;
+    const bool start = node.asynchronous && !issue;
+    if (Node* ready = issue ? executor_.run(node) : &node) executor_.publish(*ready);
+    if (start) executor_.poll();
+  }
+  // Read again: a stop that came meanwhile may have missed this node.
+  if (stopped_) drain();
+}
+
+void Scheduler::await(const Instruction& instruction) {
+  check_outside("wait");
+  Node& node = enter(instruction, false);
+  // The submitter's own blocker stays, so no other thread ever takes this node.
+  const auto due = [&node] { return node.blockers.load() == 1; };
+  if (!due()) Visit(*this, window_.ancestors(node), node.id).until(due);
+  if (const FailurePtr failure = executor_.run_awaited(node)) failure->raise();
+}
+
+void Scheduler::drain() {
+  const NodeId horizon = window_.horizon();
+  check_outside("wait");
+  const auto done = [&] { return window_.is_finished_below(horizon); };
+  if (done()) return;
+  Visit visit(*this, kAllSlots, horizon);
+  // Checking takes the window's lock, so it is done once for each batch.
+  visit.until([&] {
+    visit.linger();
+    return done();
+  });
+}
+
+void Scheduler::help_until(const std::function<bool()>& condition) {
+  check_outside("wait");
+  Visit(*this).until(condition);
+}
+
+bool Scheduler::has_work() noexcept { return executor_.ready().any() || loops_.any(); }
+
+bool Scheduler::work(std::size_t& cursor) noexcept {
+  const auto slot = executor_.ready().take(cursor);
+  if (!slot) return loops_.help();
+  cursor = (*slot + 1) % kSlots;
+  if (has_work()) workers_.recruit();
+  Node* node = &window_.at(*slot);
+  for (int count = 0; node != nullptr && count < kLongestRun; ++count) {
+    node = executor_.run(*node);
+    if (workers_.overstaffed()) break;
+  }
+  if (node != nullptr) {
+    executor_.publish(*node);
+    waiters_.ring();
+  }
+  return true;
+}
+
+void Scheduler::serve() noexcept {
+  std::uint32_t seen = 0;  // The visits that had ended when this thread last held back.
+  Backoff backoff;
+  while (!stopped_) {
+    const std::uint32_t ended = visits_ended_;
+    const auto unchanged = [&] { return !stopped_ && visits_ended_ == ended; };
+    const bool attended = visits_begun_ != ended;
+    if (ended != seen && (attended || !workers_.standby())) {
+      seen = ended;
+      const auto ticket = stopper_.ticket();
+      if (!stopped_) stopper_.sleep(ticket, kGrace);
+      continue;
+    }
+    if (!attended) workers_.open_standby();
+    if (attended || !executor_.needs_polling()) {
+      const auto ticket = poller_.ticket();
+      if (unchanged() && (attended || !executor_.needs_polling())) poller_.sleep(ticket);
+      // A ring in the middle of a visit is for work that the visitor polls itself.
+      if (attended) seen = ended - 1;
+      backoff.reset();
+    } else if (executor_.poll()) {
+      backoff.reset();
+    } else if (!backoff.spin() && !executor_.idle(backoff.nap())) {
+      poller_.sleep(poller_.ticket(), backoff.nap());
+    }
+  }
+}
+
+void Scheduler::stop_threads() noexcept {
+  stopped_ = true;
+  workers_.stop();
+  stopper_.ring();
+  poller_.ring();
+  waiters_.ring();
+}
+
+void Scheduler::stop() {
+  drain();
+  stop_threads();
+  drain();  // What other threads have submitted meanwhile.
+  service_.join();
+  for (Backoff backoff; !workers_.has_stopped();) {
+    if (!backoff.spin()) std::this_thread::sleep_for(backoff.nap());
+  }
+  workers_.release_threads();
+}
+
+bool Scheduler::abandon(std::chrono::nanoseconds patience) noexcept {
+  stop_threads();
+  if (InsideInstruction::now()) {  // This thread may be a worker, or the service thread itself.
+    service_.detach();
+    return false;
+  }
+  service_.join();
+  const auto deadline = Clock::now() + patience;
+  const NodeId horizon = window_.horizon();
+  for (Backoff backoff; !window_.is_finished_below(horizon) || !workers_.has_stopped();) {
+    // Skipping an instruction computes nothing, so it needs no seat.
+    std::size_t cursor = 0;
+    if (executor_.poll() || work(cursor) || backoff.spin()) continue;
+    if (Clock::now() > deadline) return false;
+    std::this_thread::sleep_for(backoff.nap());
+  }
+  workers_.release_threads();
+  executor_.stop_dropping();
+  return true;
+}
+
+}  // namespace lockstep::detail

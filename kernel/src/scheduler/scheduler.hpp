@@ -1,0 +1,92 @@
+// Decides which thread runs what: workers, visitors, and the service thread.
+//
+// A visitor is a user's thread that waits inside the scheduler. It polls, and it computes what it
+// waits for. The service thread stands in when there is no visitor: it polls, and it opens the last
+// seat to a standby worker. It holds back for a moment after each visit, since in a busy job the
+// next one comes at once, and a hand-over between threads would cost more than the delay.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <cstddef>
+#include <exception>
+#include <functional>
+#include <mutex>
+#include <optional>
+#include <thread>
+
+#include <lockstep/detail/task.hpp>
+#include <lockstep/plugin/doorbell.hpp>
+
+#include "device.hpp"
+#include "memory_pool.hpp"
+#include "scheduler/crew.hpp"
+#include "scheduler/executor.hpp"
+#include "scheduler/window.hpp"
+#include "scheduler/workers.hpp"
+
+namespace lockstep::detail {
+
+// Thread-safe. Every call that may wait throws if it comes from inside an instruction.
+class Scheduler final : WorkSource {
+ public:
+  // It must be stopped or abandoned before it is destroyed.
+  Scheduler(Crew& crew, Device& device, MemoryPool& memory, std::size_t held_bytes_limit);
+  Scheduler(const Scheduler&) = delete;
+  Scheduler& operator=(const Scheduler&) = delete;
+  ~Scheduler() = default;
+
+  void submit(const Instruction& instruction);
+
+  // Runs a host instruction on this thread once it is due, and throws if what it reads has failed.
+  void await(const Instruction& instruction);
+
+  // Waits for all that has been submitted so far.
+  void drain();
+
+  // Helps with any instruction until the condition holds, which wake_waiters() must announce.
+  void help_until(const std::function<bool()>& condition);
+  void wake_waiters() noexcept { waiters_.ring(); }
+
+  // Both stop the threads; from then on, submit runs an instruction at once. stop first finishes
+  // the pending work. abandon waits only for what is running, and returns false if that has not
+  // ended in time: the scheduler must then never be destroyed.
+  void stop();
+  [[nodiscard]] bool abandon(std::chrono::nanoseconds patience) noexcept;
+
+  [[nodiscard]] Executor& executor() noexcept { return executor_; }
+
+ private:
+  class Visit;
+
+  [[nodiscard]] bool has_work() noexcept override;
+  bool work(std::size_t& cursor) noexcept override;
+  void seat_freed() noexcept override { waiters_.ring(); }
+
+  [[nodiscard]] Node& enter(const Instruction& instruction, bool asynchronous);
+  void serve() noexcept;
+  void stop_threads() noexcept;
+
+  Workers& workers_;
+  ParallelLoops& loops_;
+  plugin::Doorbell& waiters_;
+  Device& device_;
+  MemoryPool& memory_;
+  const std::size_t held_bytes_limit_;
+  std::atomic<bool> stopped_{false};
+
+  alignas(64) plugin::Doorbell poller_;  // Wakes the service thread for something to poll.
+  plugin::Doorbell stopper_;             // Wakes it while it holds back.
+
+  alignas(64) std::atomic<std::uint32_t> visits_begun_{0};
+  std::atomic<std::uint32_t> visits_ended_{0};
+  std::atomic<std::size_t> visitors_cursor_{0};
+
+  Window window_;
+  Executor executor_;
+
+  std::mutex inline_mutex_;  // After the stop, keeps each instruction on its own submitter.
+  std::thread service_;
+};
+
+}  // namespace lockstep::detail

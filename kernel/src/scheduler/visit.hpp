@@ -1,0 +1,156 @@
+// A user's thread that waits inside the scheduler, and helps meanwhile.
+#pragma once
+
+#include <bit>
+#include <chrono>
+#include <limits>
+#include <utility>
+
+#include "scheduler/backoff.hpp"
+#include "scheduler/scheduler.hpp"
+
+namespace lockstep::detail {
+
+class Scheduler::Visit {
+ public:
+  // Computes only the nodes in `wanted` whose numbers are below the horizon. A thread that awaits
+  // one result must not pick up an unrelated instruction, which might take long or never end.
+  explicit Visit(Scheduler& scheduler, const SlotMask& wanted = kAllSlots,
+                 NodeId horizon = std::numeric_limits<NodeId>::max())
+      : scheduler_(scheduler),
+        wanted_(wanted),
+        horizon_(horizon),
+        cursor_(scheduler.visitors_cursor_.load(std::memory_order_relaxed)) {
+    arrive();
+  }
+
+  Visit(const Visit&) = delete;
+  Visit& operator=(const Visit&) = delete;
+
+  ~Visit() {
+    if (next_ != nullptr) cursor_ = slot_of(next_->id);
+    scheduler_.visitors_cursor_.store(cursor_, std::memory_order_relaxed);
+    put_back();
+    // A thread that keeps coming back for single results would starve all other work.
+    const bool selective = horizon_ != std::numeric_limits<NodeId>::max();
+    if (selective && scheduler_.has_work()) scheduler_.workers_.open_standby();
+    depart();
+  }
+
+  template <class Condition>
+  void until(const Condition& done) {
+    for (Backoff backoff; !done();) {
+      if (help()) {
+        backoff.reset();
+      } else if (!backoff.spin()) {
+        sleep(done, backoff.nap());
+      }
+    }
+  }
+
+  // Goes on helping for a moment, so that a full window is refilled in batches and not one by one.
+  void linger() {
+    constexpr std::chrono::microseconds kMoment{20};
+    const auto start = Clock::now();
+    for (std::size_t count = 1; count <= kSlots / 4 && help(); ++count) {
+      if (std::has_single_bit(count) && Clock::now() - start > kMoment) return;
+    }
+  }
+
+ private:
+  [[nodiscard]] bool could_compute() const {
+    return next_ != nullptr || scheduler_.executor_.ready().any(wanted_) || scheduler_.loops_.any();
+  }
+
+  // False if there was nothing to do.
+  bool help() {
+    const bool polled = scheduler_.executor_.poll();
+    if (could_compute()) {
+      seated_ = seated_ || scheduler_.workers_.take_seat();
+      if (seated_) return compute() || polled;
+    } else if (scheduler_.has_work() && !could_compute()) {
+      step_aside();
+    }
+    return polled;
+  }
+
+  bool compute() {
+    Node* node = std::exchange(next_, nullptr);
+    if (node == nullptr) {
+      const auto slot = scheduler_.executor_.ready().take(cursor_, wanted_);
+      if (!slot) return scheduler_.loops_.help();
+      cursor_ = *slot;
+      node = &scheduler_.window_.at(*slot);
+      if (scheduler_.has_work()) scheduler_.workers_.recruit();
+    }
+    if (node->id < horizon_) {
+      next_ = scheduler_.executor_.run(*node);
+      if (next_ != nullptr && !wanted_.contains(slot_of(next_->id))) put_back();
+    } else {  // Another submitter has reused the slot.
+      wanted_.erase(slot_of(node->id));
+      next_ = node;
+      put_back();
+    }
+    return true;
+  }
+
+  void put_back() {
+    if (next_ == nullptr) return;
+    scheduler_.executor_.publish(*std::exchange(next_, nullptr));
+    scheduler_.waiters_.ring();
+  }
+
+  void leave_seat() {
+    if (std::exchange(seated_, false)) scheduler_.workers_.leave_seat();
+  }
+
+  void step_aside() {
+    leave_seat();
+    scheduler_.workers_.open_standby();
+  }
+
+  template <class Condition>
+  void sleep(const Condition& done, std::chrono::nanoseconds nap) {
+    Executor& executor = scheduler_.executor_;
+    Workers& workers = scheduler_.workers_;
+    // With no worker running, only a peer can end the wait, and the plugin knows when it has acted.
+    if (!workers.any() && !could_compute()) {
+      leave_seat();
+      if (executor.idle(nap)) return;
+    }
+    // A visitor that lacks only a seat keeps its claim on the last one.
+    const bool lacks_seat = could_compute();
+    if (!lacks_seat) step_aside();
+    const bool polls = executor.needs_polling() && (lacks_seat || !workers.any());
+    if (!polls) depart();
+    const auto ticket = scheduler_.waiters_.ticket();
+    if (!done() && !(could_compute() && workers.has_free_seat())) {
+      if (polls || scheduler_.stopped_) {
+        scheduler_.waiters_.sleep(ticket, nap);
+      } else {
+        scheduler_.waiters_.sleep(ticket);
+      }
+    }
+    if (!polls) ++scheduler_.visits_begun_;
+  }
+
+  void arrive() {
+    ++scheduler_.visits_begun_;
+    scheduler_.workers_.close_standby();
+  }
+
+  void depart() {
+    leave_seat();
+    ++scheduler_.visits_ended_;
+    scheduler_.poller_.ring();
+  }
+
+  Scheduler& scheduler_;
+  SlotMask wanted_;
+  const NodeId horizon_;
+  std::size_t cursor_;
+  Node* next_ = nullptr;  // Ready, and known to no other thread. Only ever held with a seat.
+  bool seated_ = false;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,60 @@
+// The bounded set of pending instructions, and how their dependencies are derived.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <memory>
+
+#include <lockstep/detail/task.hpp>
+
+#include "scheduler/backoff.hpp"
+#include "scheduler/node.hpp"
+#include "scheduler/slot_set.hpp"
+
+namespace lockstep::detail {
+
+// Thread-safe. Slots are handed out round a ring that skips the busy ones, so one slow instruction
+// costs one slot and holds up nobody.
+class Window {
+ public:
+  // Enters the instruction after all that it depends on. Null if the window is full. Else the
+  // caller holds one of the node's blockers. If this throws, nothing has changed.
+  [[nodiscard]] Node* enter(const Instruction& instruction, bool asynchronous);
+
+  // Frees the slot of a node that has completed. Takes no lock.
+  void leave(const Node& node) noexcept { finished_.insert(slot_of(node.id)); }
+
+  [[nodiscard]] Node& at(std::size_t slot) noexcept { return (*nodes_)[slot]; }
+  [[nodiscard]] bool has_room();
+
+  // The number above all that have been entered.
+  [[nodiscard]] NodeId horizon();
+  [[nodiscard]] bool is_finished_below(NodeId horizon);
+
+  // The slots of all that a pending node waits for, however indirectly.
+  [[nodiscard]] SlotMask ancestors(const Node& node);
+
+ private:
+  // These need the lock.
+  [[nodiscard]] std::optional<std::size_t> free_slot();
+  void reclaim(std::size_t word);
+  [[nodiscard]] bool may_be_pending(NodeId id) const {
+    return id != 0 && occupants_[slot_of(id)] == id;
+  }
+  void prepare(Node& node, const Instruction& instruction);
+  void link(Node& node) noexcept;
+  void add_edge(Node& node, NodeId predecessor) noexcept;
+
+  const std::unique_ptr<std::array<Node, kSlots>> nodes_{new std::array<Node, kSlots>};
+  SlotSet finished_;  // Completed, and not yet reclaimed.
+
+  alignas(64) SpinLock lock_;  // Guards the rest, and the submitters' side of each allocation.
+  SlotMask free_ = kAllSlots;
+  std::size_t cursor_ = 0;
+  NodeId horizon_ = kSlots;
+  std::size_t occupied_ = 0;
+  std::array<NodeId, kSlots> occupants_{};        // 0 where the slot is free.
+  std::array<NodeId, kSlots> last_successors_{};  // So that no edge is added twice.
+};
+
+}  // namespace lockstep::detail
