@@ -1,0 +1,34 @@
+find_package(hwy 1.0 REQUIRED)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+# oneDNN's own package file demands OpenCL's development files, which sgemm does not need.
+find_path(DNNL_INCLUDE_DIR dnnl.h REQUIRED)
+find_library(DNNL_LIBRARY dnnl REQUIRED)
+
+lockstep_plugin(cpu lib/lockstep
+  device.cpp
+  plugin.cpp
+  collectives/combine.cpp
+  collectives/communicator.cpp
+  collectives/group.cpp
+  collectives/messages.cpp
+  collectives/movement.cpp
+  collectives/reduction.cpp
+  collectives/rounds.cpp
+  collectives/segment.cpp
+  operations/elementwise.cpp
+  operations/loss.cpp
+  operations/matmul.cpp
+  operations/movement.cpp
+  operations/optimizers.cpp
+  operations/random.cpp
+  operations/reductions.cpp)
+target_include_directories(lockstep_cpu PRIVATE .)
+target_include_directories(lockstep_cpu SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
+target_link_libraries(lockstep_cpu PRIVATE ${DNNL_LIBRARY} hwy::hwy OpenMP::OpenMP_CXX fmt::fmt)
+
+# Each target compiles every kernel once more. AVX-512, AVX2 and the baseline cover what matters.
+target_compile_definitions(lockstep_cpu PRIVATE
+  "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_AVX3_DL|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)")
+
+install(TARGETS lockstep_cpu LIBRARY DESTINATION lib/lockstep)

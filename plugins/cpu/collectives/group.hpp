@@ -1,0 +1,124 @@
+// What the ranks of a communicator share: a doorbell, their fate, and the areas that carry data.
+//
+// Protocol. A rank publishes data with a sequentially consistent store to a counter, and then rings
+// the doorbell. A rank that misses data reads the counter once more after it has seen that the
+// sender has left or died, so data that was sent in time always counts.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include <lockstep/plugin/call.hpp>
+#include <lockstep/plugin/doorbell.hpp>
+#include <lockstep/plugin/error.hpp>
+
+#include "collectives/segment.hpp"
+
+namespace lockstep::cpu {
+
+// What one rank offers in one round of a collective. A few bytes share the counter's cache line.
+struct alignas(128) Slot {
+  static constexpr std::size_t kBytes = std::size_t{64} << 10U;
+
+  std::atomic<std::uint64_t> round;  // The latest that this slot has carried, counted from 1.
+  plugin::Call call;
+  alignas(32) std::array<std::byte, kBytes + 32> bytes;
+
+  [[nodiscard]] std::byte* data(std::size_t size) { return bytes.data() + (size <= 32 ? 0 : 32); }
+};
+
+// A ring of bytes from one rank to another. The counters only rise.
+struct Pipe {
+  static constexpr std::size_t kBytes = std::size_t{128} << 10U;
+
+  alignas(128) std::atomic<std::uint64_t> written;
+  alignas(128) std::atomic<std::uint64_t> read;
+  alignas(128) std::array<std::byte, kBytes> bytes;
+};
+
+class Group {
+ public:
+  static constexpr int kMostRanks = 1024;
+
+  explicit Group(const lks_group& group);
+  Group(const Group&) = delete;
+  Group& operator=(const Group&) = delete;
+  ~Group();  // Leaves.
+
+  [[nodiscard]] int rank() const { return rank_; }
+  [[nodiscard]] int size() const { return size_; }
+  [[nodiscard]] std::chrono::duration<double> timeout() const { return timeout_; }
+
+  [[nodiscard]] plugin::Doorbell& doorbell() const { return header_.doorbell; }
+  [[nodiscard]] Slot& slot(int rank, std::uint64_t round) const {
+    return members_[rank].slots[round % 2];
+  }
+  [[nodiscard]] Pipe& pipe(int from, int to) const { return pipes_[from * size_ + to]; }
+
+  [[nodiscard]] std::uint64_t next_round() { return ++round_; }
+
+  [[nodiscard]] bool has_left(int rank) const { return members_[rank].left.load() != 0; }
+  [[nodiscard]] bool is_alive(int rank) const { return rank == rank_ || segment_.is_alive(rank); }
+
+  // Fails the communicator on every rank, unless an earlier cause has. Thread-safe.
+  void fail(lks_status code, std::string_view message, int culprit) noexcept;
+  [[nodiscard]] bool has_failed() const { return header_.verdict.load() != 0; }
+  [[noreturn]] void throw_first_cause() const;
+
+  [[noreturn]] void raise(const plugin::Error& error) {
+    fail(error.code, error.what(), error.rank);
+    throw_first_cause();
+  }
+
+ private:
+  struct alignas(128) Header {
+    plugin::Doorbell doorbell;
+    alignas(128) std::atomic<std::int32_t> verdict;  // 1 + the rank whose cause came first, or 0.
+  };
+
+  struct Member {
+    std::atomic<std::int32_t> left;
+    lks_error cause;  // Written at most once, before it can become the verdict.
+    std::array<Slot, 2> slots;
+  };
+
+  [[nodiscard]] static std::size_t bytes_for(int size);
+
+  const int rank_;
+  const int size_;
+  const std::chrono::duration<double> timeout_;
+  const Segment segment_;
+  Header& header_;
+  Member* const members_;
+  Pipe* const pipes_;
+  const pid_t process_ = getpid();
+  std::uint64_t round_ = 0;
+  std::atomic_flag has_cause_;
+};
+
+// Notices that a peer whom one request waits for will never answer.
+class Watch {
+ public:
+  void progress() { stalled_ = false; }
+
+  // Starts a look at the absent peers. False if it is too early for one.
+  [[nodiscard]] bool is_due(const Group& group);
+
+  // Why the peer will never answer, or nothing while it still may.
+  [[nodiscard]] std::optional<plugin::Error> verdict(const Group& group, int peer,
+                                                     const plugin::Call& call) const;
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  bool stalled_ = false;
+  Clock::time_point since_;
+  Clock::time_point looked_;
+};
+
+}  // namespace lockstep::cpu

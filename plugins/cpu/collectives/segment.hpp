@@ -1,0 +1,50 @@
+// Memory that the ranks of one host share, and that shows which of them are alive.
+//
+// It is a memfd, so it has no name and cannot outlive the job. Rank 0 makes it, and the others open
+// it through /proc. Each rank holds a lock on one byte of it, which Linux drops when the process
+// ends, however it ends, and which a forked child does not inherit.
+#pragma once
+
+#include <unistd.h>
+
+#include <cstddef>
+#include <utility>
+
+#include <lockstep/plugin/abi.h>
+
+namespace lockstep::cpu {
+
+class Segment {
+ public:
+  // Called by all ranks together. The bytes start as zeros, and cost nothing until touched.
+  Segment(const lks_group& group, std::size_t bytes);
+  Segment(const Segment&) = delete;
+  Segment& operator=(const Segment&) = delete;
+  ~Segment();
+
+  [[nodiscard]] std::byte* data() const { return data_; }
+
+  // For any rank but this one.
+  [[nodiscard]] bool is_alive(int rank) const;
+
+ private:
+  struct File {
+    int descriptor = -1;
+
+    File() = default;
+    File(const File&) = delete;
+    File& operator=(const File&) = delete;
+    ~File() {
+      if (descriptor >= 0) close(descriptor);
+    }
+  };
+
+  void create(const lks_group& group);
+  void open(const lks_group& group);
+
+  const std::size_t bytes_;
+  File file_;
+  std::byte* data_ = nullptr;
+};
+
+}  // namespace lockstep::cpu

@@ -1,0 +1,59 @@
+#include "device.hpp"
+
+#include <sys/mman.h>
+#include <sys/sysinfo.h>
+
+#include <cstdlib>
+#include <cstring>
+#include <new>
+
+namespace lockstep::cpu {
+namespace {
+
+constexpr std::size_t kAlignment = 64;
+constexpr std::size_t kHugePage = std::size_t{2} << 20U;
+
+}  // namespace
+
+void Stream::move(void* to, const void* from, std::uint64_t bytes) const {
+  spread(host_, static_cast<std::int64_t>(bytes), 16 * kGrain,
+         [&](std::int64_t begin, std::int64_t end) {
+           std::memcpy(static_cast<std::byte*>(to) + begin,
+                       static_cast<const std::byte*>(from) + begin, end - begin);
+         });
+}
+
+void Stream::upload(lks_buffer to, const void* from, std::uint64_t bytes) {
+  move(Pointer(to).as(), from, bytes);
+}
+
+void Stream::download(void* to, lks_buffer from, std::uint64_t bytes) {
+  move(to, Pointer(from).as(), bytes);
+}
+
+void Stream::copy(lks_buffer to, lks_buffer from, std::uint64_t bytes) {
+  move(Pointer(to).as(), Pointer(from).as(), bytes);
+}
+
+void Device::describe(const plugin::Host& /*host*/, int /*index*/, lks_device_info& info) {
+  struct sysinfo system{};
+  if (sysinfo(&system) != 0) throw plugin::Error(LKS_FAILED, "cannot read the size of the memory");
+  info.flags = LKS_DEVICE_HOST_ADDRESSABLE;
+  plugin::copy_text(info.name, "the host");
+  info.memory_bytes = std::uint64_t{system.totalram} * system.mem_unit;
+  // Linux may promise more than this, and then kill the process that touches it.
+  info.largest_allocation = info.memory_bytes + std::uint64_t{system.totalswap} * system.mem_unit;
+  info.alignment = kAlignment;
+}
+
+void* Device::allocate_staging(std::uint64_t bytes) {
+  const bool huge = bytes >= 2 * kHugePage;
+  void* address = nullptr;
+  if (posix_memalign(&address, huge ? kHugePage : kAlignment, bytes) != 0) throw std::bad_alloc();
+  if (huge) madvise(address, bytes, MADV_HUGEPAGE);
+  return address;
+}
+
+void Device::free_staging(void* address) noexcept { std::free(address); }
+
+}  // namespace lockstep::cpu
