@@ -1,0 +1,15 @@
+lockstep_library(tensor
+  src/arithmetic.cpp
+  src/checks.cpp
+  src/creation.cpp
+  src/learning.cpp
+  src/operation.cpp
+  src/shape.cpp
+  src/standard.cpp
+  src/tensor.cpp)
+target_link_libraries(lockstep_tensor PUBLIC Lockstep::kernel)
+
+# The argument checks, which the libraries above this one share. They are not installed.
+add_library(lockstep_checks INTERFACE)
+target_include_directories(lockstep_checks INTERFACE internal)
+target_link_libraries(lockstep_tensor PRIVATE lockstep_checks)

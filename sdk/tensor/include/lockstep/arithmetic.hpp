@@ -1,0 +1,32 @@
+// Arithmetic on tensors. Every call checks its arguments, submits one instruction, and returns.
+#pragma once
+
+#include <cstdint>
+
+#include <lockstep/tensor.hpp>
+
+namespace lockstep {
+
+// Element by element, in f32 or f64. Both sides have one shape and type. y may be an input.
+Tensor add(const Tensor& a, const Tensor& b, Into y = {});
+Tensor subtract(const Tensor& a, const Tensor& b, Into y = {});
+Tensor multiply(const Tensor& a, const Tensor& b, Into y = {});
+Tensor divide(const Tensor& a, const Tensor& b, Into y = {});
+Tensor scale(const Tensor& x, double factor, Into y = {});
+
+// Which operands are transposed first.
+enum class Transpose : std::uint8_t { none, a, b, both };
+
+// The product of two f32 matrices.
+Tensor matmul(const Tensor& a, const Tensor& b, Transpose transpose = Transpose::none, Into y = {});
+
+// Reductions in f32 or f64: of all elements to one value, or along an axis, which the result lacks.
+// A NaN counts as the greatest value. argmax gives the first place of the greatest, as i64.
+Tensor sum(const Tensor& x, Into y = {});
+Tensor max(const Tensor& x, Into y = {});
+Tensor argmax(const Tensor& x, Into y = {});
+Tensor sum(const Tensor& x, int axis, Into y = {});
+Tensor max(const Tensor& x, int axis, Into y = {});
+Tensor argmax(const Tensor& x, int axis, Into y = {});
+
+}  // namespace lockstep

@@ -1,0 +1,58 @@
+// Calls a backend's operation by name, such as one that only its plugin has.
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <initializer_list>
+#include <string_view>
+
+#include <lockstep/plugin/signature.hpp>
+#include <lockstep/tensor.hpp>
+
+namespace lockstep {
+
+// A tensor, a whole number or a real one. It lasts for one call.
+class Argument {
+ public:
+  // NOLINTBEGIN(google-explicit-constructor): these convert the items of a list.
+  Argument(const Tensor& tensor) : tensor_(&tensor) {}
+  Argument(double real) : is_real_(true), value_{.real = real} {}
+  template <std::integral Integer>
+  Argument(Integer integer) : value_{.integer = static_cast<std::int64_t>(integer)} {}
+  // NOLINTEND(google-explicit-constructor)
+
+ private:
+  friend class Operation;
+
+  const Tensor* tensor_ = nullptr;
+  bool is_real_ = false;
+  lks_argument value_{};
+};
+
+// A value type, valid for every Env of the backend that it came from.
+class Operation {
+ public:
+  // Throws ErrorCode::unsupported if the backend lacks it.
+  Operation(const Runtime& runtime, std::string_view name);
+
+  // Submits it, with the dependencies that its signature declares. The kinds of the arguments are
+  // checked, and so is that an output overlaps no other tensor, unless `in_place` lets it be the
+  // very same as an input. Sizes are not: the caller answers for those.
+  void operator()(Type type, std::initializer_list<Argument> arguments,
+                  bool in_place = false) const;
+
+  [[nodiscard]] std::string_view signature() const noexcept { return entry_->signature; }
+
+ private:
+  class Call;
+
+  [[nodiscard]] const Runtime& check(Type type, std::initializer_list<Argument> arguments,
+                                     bool in_place) const;
+
+  const lks_operations* table_;
+  const lks_operation* entry_ = nullptr;
+  std::string_view name_;  // As errors show it.
+  plugin::Signature signature_;
+};
+
+}  // namespace lockstep
