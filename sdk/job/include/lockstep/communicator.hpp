@@ -1,0 +1,84 @@
+// Collectives between the ranks of a job.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <utility>
+
+#include <lockstep/plugin/shard_tree.hpp>
+#include <lockstep/tensor.hpp>
+
+namespace lockstep {
+
+namespace detail {
+class Membership;
+}  // namespace detail
+
+// Integers wrap around. The minimum or maximum of a NaN and anything is a NaN.
+enum class Reduction : std::uint8_t {
+  sum = LKS_SUM,
+  product = LKS_PRODUCT,
+  min = LKS_MIN,
+  max = LKS_MAX
+};
+
+// part_of(total, parts, index) is the Range of items that a part gets.
+using plugin::part_of;
+using plugin::Range;
+
+// A handle, for one thread at a time. It serves until its Env shuts down.
+//
+// All ranks make the same calls in the same order, with tensors of one type and size. Each call but
+// barrier returns at once. If one fails, it and all later ones fail on every rank, with the first
+// cause.
+class Communicator {
+ public:
+  [[nodiscard]] int rank() const noexcept;
+  [[nodiscard]] int size() const noexcept;
+  [[nodiscard]] const Runtime& runtime() const noexcept;
+
+  // Returns when every rank has called it, and this rank's earlier collectives have finished.
+  void barrier() const;
+
+  // In place. After reduce, only the root's tensor has changed.
+  void broadcast(const Tensor& x, int root = 0) const;
+  void all_reduce(const Tensor& x, Reduction reduction = Reduction::sum) const;
+  void reduce(const Tensor& x, int root = 0, Reduction reduction = Reduction::sum) const;
+
+  // x has one row for each rank, and rank r gets the reduction of the rows x[r].
+  Tensor reduce_scatter(const Tensor& x, Reduction reduction = Reduction::sum, Into y = {}) const;
+
+  // Row r of the result is the x of rank r.
+  Tensor all_gather(const Tensor& x, Into y = {}) const;
+
+  // x has one row for each rank. Row r of the result is what rank r has in x[rank()].
+  Tensor all_to_all(const Tensor& x, Into y = {}) const;
+
+  // Only the two ranks take part, and their sends match their receives in order. send_receive does
+  // both at once, so a ring cannot deadlock, and it alone may name this rank itself.
+  void send(const Tensor& x, int to) const;
+  void receive(const Tensor& y, int from) const;
+  void send_receive(const Tensor& x, int to, const Tensor& y, int from) const;
+
+  // Which of a job's logical shards this rank holds. There must be at least one for each rank.
+  [[nodiscard]] Range shards_held(int shards) const;
+
+  // The sum of all shards' tensors, with the same bits on any number of ranks. `held` has one
+  // tensor for each of shards_held(shards), in order. y may be one of them.
+  Tensor shard_sum(std::span<const Tensor> held, int shards, Into y = {}) const;
+
+ private:
+  friend Communicator join(const Runtime& runtime);
+
+  explicit Communicator(std::shared_ptr<detail::Membership> membership)
+      : membership_(std::move(membership)) {}
+
+  std::shared_ptr<detail::Membership> membership_;
+};
+
+// Meets the other ranks that `lockstep run` has started; a process on its own is a job of one rank.
+// Each call makes a new communicator, with the call of the same number on every other rank.
+[[nodiscard]] Communicator join(const Runtime& runtime);
+
+}  // namespace lockstep

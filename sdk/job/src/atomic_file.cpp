@@ -1,0 +1,66 @@
+#include "atomic_file.hpp"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <random>
+#include <system_error>
+
+#include <lockstep/error.hpp>
+
+namespace lockstep::detail {
+
+namespace fs = std::filesystem;
+
+AtomicFile::AtomicFile(const fs::path& path) : shown_(path) {
+  std::error_code unresolved;
+  target_ = fs::weakly_canonical(fs::absolute(path, unresolved), unresolved);
+  if (path.empty() || !target_.has_filename())
+    fail(unresolved ? unresolved.message() : "it names no file");
+  struct stat earlier{};
+  const bool exists = stat(target_.c_str(), &earlier) == 0;
+  check(exists || errno == ENOENT);
+  if (exists && !S_ISREG(earlier.st_mode)) fail("it is not a regular file");
+
+  std::random_device entropy;
+  draft_ = target_.parent_path() / fmt::format(".lockstep-{:08x}{:08x}.part", entropy(), entropy());
+  descriptor_ = open(draft_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+  check(descriptor_ >= 0);
+  if (exists) fchmod(descriptor_, earlier.st_mode & 0777U);
+}
+
+AtomicFile::~AtomicFile() {
+  close(descriptor_);
+  if (!draft_.empty()) unlink(draft_.c_str());
+}
+
+void AtomicFile::write(std::span<const std::byte> bytes) {
+  while (!bytes.empty()) {
+    const ssize_t written = ::write(descriptor_, bytes.data(), bytes.size());
+    check(written >= 0 || errno == EINTR);
+    if (written > 0) bytes = bytes.subspan(written);
+  }
+}
+
+void AtomicFile::commit() {
+  check(fsync(descriptor_) == 0);
+  check(rename(draft_.c_str(), target_.c_str()) == 0);
+  draft_.clear();
+  close(descriptor_);
+  descriptor_ = open(target_.parent_path().c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  // A folder may be writable without being readable, and some file systems cannot sync one.
+  check(descriptor_ >= 0 ? fsync(descriptor_) == 0 || errno == EINVAL : errno == EACCES);
+}
+
+void AtomicFile::fail(std::string_view cause) const {
+  throw Error(ErrorCode::bad_file, fmt::format("cannot write {}: {}", shown_.string(), cause));
+}
+
+void AtomicFile::check(bool succeeded) const {
+  if (!succeeded) fail(std::generic_category().message(errno));
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,218 @@
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <utility>  // Boost 1.74 uses std::exchange without it.
+// Hence this comes second.
+#include <boost/asio/io_context.hpp>
+#include <boost/asio/local/stream_protocol.hpp>
+#include <boost/asio/post.hpp>
+#include <boost/asio/read.hpp>
+#include <boost/asio/steady_timer.hpp>
+#include <boost/asio/write.hpp>
+
+#include <charconv>
+#include <map>
+#include <mutex>
+#include <random>
+#include <set>
+#include <thread>
+#include <tuple>
+#include <vector>
+
+#include <lockstep/detail/store_server.hpp>
+
+#include "store_protocol.hpp"
+
+namespace lockstep::detail {
+
+namespace asio = boost::asio;
+using Protocol = asio::local::stream_protocol;
+using Failure = boost::system::error_code;
+
+// All but the blames belongs to its thread.
+class StoreServer::Service {
+ public:
+  explicit Service(int ranks) : ranks_(ranks) {
+    std::random_device entropy;
+    address = fmt::format("lockstep-{:08x}{:08x}{:08x}", entropy(), entropy(), entropy());
+    acceptor_ = Protocol::acceptor(context_, Protocol::endpoint('\0' + address));
+    fcntl(acceptor_.native_handle(), F_SETFD, FD_CLOEXEC);
+    accept();
+    thread_ = std::thread([this] { context_.run(); });
+  }
+
+  Service(const Service&) = delete;
+  Service& operator=(const Service&) = delete;
+
+  ~Service() {
+    context_.stop();
+    thread_.join();
+  }
+
+  void mark_ended(int rank) {
+    asio::post(context_, [this, rank] {
+      ranks_.at(rank).ended = true;
+      answer_gets();
+    });
+  }
+
+  std::optional<int> culprit_of(int rank) const {
+    const std::lock_guard lock(mutex_);
+    const auto found = culprits_.find(rank);
+    return found != culprits_.end() ? std::optional(found->second) : std::nullopt;
+  }
+
+  std::string address;
+
+ private:
+  struct Client {
+    Protocol::socket socket;
+    int rank = -1;
+    std::uint64_t join = 0;
+    StoreHeader header{};  // Of the request, and then of its reply.
+    std::string body{};    // Likewise.
+    char peeked = 0;
+  };
+  using ClientPtr = std::shared_ptr<Client>;
+
+  struct Rank {
+    std::uint64_t joins = 0;
+    std::set<std::uint64_t> open_joins;
+    bool ended = false;
+  };
+
+  [[nodiscard]] bool is_rank(int rank) const {
+    return rank >= 0 && std::cmp_less(rank, ranks_.size());
+  }
+
+  // NOLINTBEGIN(misc-no-recursion): each handler runs after the call that started it has returned.
+  void accept() {
+    acceptor_.async_accept([this](Failure failure, Protocol::socket socket) {
+      if (failure) {  // Out of descriptors, most likely, until some client leaves.
+        retry_.expires_after(std::chrono::milliseconds(50));
+        return retry_.async_wait([this](Failure) { accept(); });
+      }
+      accept();
+      fcntl(socket.native_handle(), F_SETFD, FD_CLOEXEC);
+      ucred peer{};
+      socklen_t size = sizeof(peer);
+      if (getsockopt(socket.native_handle(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
+          peer.uid == geteuid()) {
+        read_request(std::make_shared<Client>(Client{std::move(socket)}));
+      }
+    });
+  }
+
+  void read_request(const ClientPtr& client) {
+    const auto read_body = [this, client](Failure failure, std::size_t) {
+      const StoreHeader& header = client->header;
+      if (failure || header.key_size > kMostStoreBytes || header.value_size > kMostStoreBytes)
+        return drop(*client);
+      client->body.resize(header.key_size + header.value_size);
+      asio::async_read(client->socket, asio::buffer(client->body),
+                       [this, client](Failure cut_off, std::size_t) {
+                         if (cut_off || !serve(client)) drop(*client);
+                       });
+    };
+    asio::async_read(client->socket, asio::buffer(&client->header, sizeof(StoreHeader)), read_body);
+  }
+
+  // False if the request makes no sense.
+  bool serve(const ClientPtr& client) {
+    const StoreHeader request = client->header;
+    const std::string key = client->body.substr(0, request.key_size);
+    const bool joined = client->rank >= 0;
+    if (!is_rank(request.rank)) return false;
+    if (request.verb == StoreVerb::join && !joined) {
+      client->rank = request.rank;
+      client->join = ranks_[request.rank].joins++;
+      ranks_[request.rank].open_joins.insert(client->join);
+    } else if (request.verb == StoreVerb::put && joined) {
+      values_[{client->join, client->rank, key}] = client->body.substr(request.key_size);
+    } else if (request.verb == StoreVerb::get && joined) {
+      wait_for_value(client);
+    } else if (request.verb == StoreVerb::blame) {
+      int culprit = -1;
+      std::from_chars(key.data(), key.data() + key.size(), culprit);
+      const std::lock_guard lock(mutex_);
+      if (is_rank(culprit)) culprits_[request.rank] = culprit;
+    } else {
+      return false;
+    }
+    if (request.verb != StoreVerb::get) reply(client, StoreVerb::done, "");
+    answer_gets();
+    return true;
+  }
+
+  void wait_for_value(const ClientPtr& client) {
+    waiting_.insert(client);
+    // A client sends nothing while it waits, so this read ends only if it has closed, or at the
+    // reply.
+    client->socket.async_receive(
+        asio::buffer(&client->peeked, 1), Protocol::socket::message_peek,
+        [this, client](Failure failure, std::size_t) {
+          if (failure && failure != asio::error::operation_aborted && waiting_.erase(client) > 0)
+            drop(*client);
+        });
+  }
+
+  void answer_gets() {
+    std::erase_if(waiting_, [this](const ClientPtr& client) {
+      const Rank& owner = ranks_[client->header.rank];
+      const auto value = values_.find({client->join, client->header.rank, client->body});
+      const bool may_come =
+          client->join < owner.joins ? owner.open_joins.contains(client->join) : !owner.ended;
+      if (value == values_.end() && may_come) return false;
+      Failure ignored;
+      client->socket.cancel(ignored);
+      reply(client, value != values_.end() ? StoreVerb::done : StoreVerb::gone,
+            value != values_.end() ? value->second : "");
+      return true;
+    });
+  }
+
+  void reply(const ClientPtr& client, StoreVerb verb, const std::string& value) {
+    client->header = {verb, 0, 0, static_cast<std::uint32_t>(value.size())};
+    client->body = value;
+    const std::array parts{asio::buffer(&client->header, sizeof(StoreHeader)),
+                           asio::buffer(client->body)};
+    asio::async_write(client->socket, parts, [this, client](Failure failure, std::size_t) {
+      if (failure) return drop(*client);
+      read_request(client);
+    });
+  }
+
+  void drop(const Client& client) {
+    if (client.rank < 0) return;
+    ranks_[client.rank].open_joins.erase(client.join);
+    answer_gets();
+  }
+  // NOLINTEND(misc-no-recursion)
+
+  asio::io_context context_{1};
+  Protocol::acceptor acceptor_{context_};
+  asio::steady_timer retry_{context_};
+  std::vector<Rank> ranks_;
+  std::map<std::tuple<std::uint64_t, int, std::string>, std::string>
+      values_;  // By join, rank and key.
+  std::set<ClientPtr> waiting_;
+
+  mutable std::mutex mutex_;
+  std::map<int, int> culprits_;  // Guarded by mutex_.
+
+  std::thread thread_;
+};
+
+StoreServer::StoreServer(int ranks) : service_(std::make_unique<Service>(ranks)) {}
+
+StoreServer::~StoreServer() = default;
+
+const std::string& StoreServer::address() const { return service_->address; }
+
+void StoreServer::mark_ended(int rank) { service_->mark_ended(rank); }
+
+std::optional<int> StoreServer::culprit_of(int rank) const { return service_->culprit_of(rank); }
+
+}  // namespace lockstep::detail
