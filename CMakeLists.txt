@@ -1,0 +1,26 @@
+cmake_minimum_required(VERSION 3.25)
+project(Lockstep VERSION 0.1.0 LANGUAGES C CXX
+        DESCRIPTION "A runtime for training and simulation jobs that repeat bit for bit")
+
+option(LOCKSTEP_TESTS "Build the tests" OFF)
+option(LOCKSTEP_WERROR "Treat compiler warnings as errors" OFF)
+set(LOCKSTEP_SANITIZE "" CACHE STRING "Sanitizers to build with: address,undefined or thread")
+
+include(sdk/cmake/targets.cmake)
+
+# Each depends only on those above it.
+add_subdirectory(sdk/plugin)
+add_subdirectory(plugins/cpu)
+add_subdirectory(kernel)
+add_subdirectory(sdk/tensor)
+add_subdirectory(sdk/job)
+add_subdirectory(sdk/train)
+add_subdirectory(sdk/examples)
+add_subdirectory(tools)
+
+include(sdk/cmake/package.cmake)
+
+if(LOCKSTEP_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

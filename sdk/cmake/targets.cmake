@@ -1,0 +1,78 @@
+# How Lockstep's own libraries, plugins and programs are built. The build tree has the shape of an
+# installed one, and both can be moved.
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "The kind of build" FORCE)
+endif()
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+set(CMAKE_COMPILE_WARNING_AS_ERROR ${LOCKSTEP_WERROR})
+
+# Contracting a * b + c would make the bits depend on the compiler's choices.
+add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wno-sign-conversion
+                    -ffp-contract=off -fno-math-errno -fno-semantic-interposition)
+add_link_options(LINKER:--as-needed)
+if(LOCKSTEP_SANITIZE)
+  add_compile_options(-fsanitize=${LOCKSTEP_SANITIZE} -fno-sanitize-recover=all
+                      -fno-omit-frame-pointer)
+  add_compile_definitions(_GLIBCXX_ASSERTIONS)
+  add_link_options(-fsanitize=${LOCKSTEP_SANITIZE})
+else()
+  add_link_options(LINKER:--no-undefined)
+endif()
+
+find_package(fmt REQUIRED)
+find_package(Threads REQUIRED)
+
+function(lockstep_limit_exports target script)
+  set(path ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/${script})
+  target_link_options(${target} PRIVATE LINKER:--version-script=${path} LINKER:-Bsymbolic-functions)
+  set_property(TARGET ${target} APPEND PROPERTY LINK_DEPENDS ${path})
+endfunction()
+
+# lockstep_library(NAME SOURCE...): Lockstep::NAME, with the headers under include/.
+function(lockstep_library name)
+  set(target lockstep_${name})
+  add_library(${target} SHARED ${ARGN})
+  add_library(Lockstep::${name} ALIAS ${target})
+  target_compile_features(${target} PUBLIC cxx_std_20)
+  target_include_directories(${target}
+    PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>
+    PRIVATE src)
+  target_link_libraries(${target} PRIVATE fmt::fmt)
+  lockstep_limit_exports(${target} library.map)
+  set_target_properties(${target} PROPERTIES
+    EXPORT_NAME ${name}
+    SOVERSION ${PROJECT_VERSION_MAJOR}
+    LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib
+    INSTALL_RPATH $ORIGIN)
+  install(TARGETS ${target} EXPORT Lockstep LIBRARY DESTINATION lib)
+  install(DIRECTORY include/ DESTINATION include)
+endfunction()
+
+# lockstep_plugin(NAME FOLDER SOURCE...): FOLDER/liblockstep_NAME.so. It sees the plugin SDK alone.
+function(lockstep_plugin name folder)
+  set(target lockstep_${name})
+  add_library(${target} MODULE ${ARGN})
+  target_link_libraries(${target} PRIVATE Lockstep::plugin)
+  target_compile_definitions(${target} PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
+  lockstep_limit_exports(${target} plugin.map)
+  set_target_properties(${target} PROPERTIES
+    CXX_VISIBILITY_PRESET hidden
+    LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${folder})
+endfunction()
+
+# lockstep_program(NAME SOURCE...): bin/NAME.
+function(lockstep_program name)
+  add_executable(${name} ${ARGN})
+  add_dependencies(${name} lockstep_cpu)
+  set_target_properties(${name} PROPERTIES
+    RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin
+    INSTALL_RPATH $ORIGIN/../lib)
+  install(TARGETS ${name} RUNTIME DESTINATION bin)
+endfunction()

@@ -1,0 +1,61 @@
+// The reference job: a 784-256-128-10 network on Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017).
+#include <algorithm>
+#include <cstdio>
+#include <exception>
+#include <vector>
+
+#include <lockstep/lockstep.hpp>
+
+#include "flags.hpp"
+#include "idx.hpp"
+
+namespace {
+
+using lockstep::Dropout;
+using lockstep::Linear;
+using lockstep::ReLU;
+
+lockstep::TensorDataset load(const lockstep::Env& env, const fashion::Flags& flags,
+                             const char* split, std::int64_t limit) {
+  const fashion::Samples samples = fashion::read_samples(flags.data, split, limit);
+  return {lockstep::tensor(env, samples.pixels, {std::ssize(samples.labels), fashion::kPixels}),
+          lockstep::cast(lockstep::tensor(env, samples.labels), lockstep::Type::i64), 1.0 / 255};
+}
+
+void train(const fashion::Flags& flags) {
+  lockstep::Env env({.seed = flags.seed});
+  const lockstep::Communicator world = lockstep::join(env);
+  const bool saves = world.rank() == 0 && flags.output;
+  if (saves) lockstep::check_can_save(*flags.output);
+  const auto training = load(env, flags, "train", flags.train_limit);
+  const auto test = load(env, flags, "t10k", flags.test_limit);
+
+  const lockstep::Classifier model(lockstep::Sequential(
+      Linear(env, "fc1", fashion::kPixels, 256), ReLU(), Dropout(flags.dropout),  //
+      Linear(env, "fc2", 256, 128), ReLU(), Dropout(flags.dropout),               //
+      Linear(env, "fc3", 128, fashion::kClasses)));
+  lockstep::Sgd optimizer({.rate = 0.05, .momentum = 0.9});
+  lockstep::Trainer trainer(world, model, optimizer, training,
+                            {.epochs = flags.epochs,
+                             .batching = flags.batching,
+                             .validation = &test,
+                             .progress = flags.progress});
+  trainer.fit();
+
+  if (saves) lockstep::save_safetensors(*flags.output, model.parameters());
+  env.close();
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  try {
+    fashion::Flags flags;
+    if (const auto status = fashion::parse_flags(argc, argv, flags)) return *status;
+    train(flags);
+    return 0;
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "lockstep-fashion: %s\n", error.what());
+    return lockstep::exit_status(error);
+  }
+}

@@ -1,0 +1,12 @@
+// All of Lockstep's public API.
+#pragma once
+
+#include <lockstep/arithmetic.hpp>
+#include <lockstep/communicator.hpp>
+#include <lockstep/creation.hpp>
+#include <lockstep/env.hpp>
+#include <lockstep/layers.hpp>
+#include <lockstep/learning.hpp>
+#include <lockstep/operation.hpp>
+#include <lockstep/safetensors.hpp>
+#include <lockstep/trainer.hpp>

@@ -1,0 +1,44 @@
+// What a model learns, and the gradients that one shard gives for it.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <string>
+
+#include <lockstep/tensor.hpp>
+
+namespace lockstep {
+
+// By name, as a model file holds them.
+using Parameters = std::map<std::string, Tensor>;
+
+// Adds `more` to `parameters`. A name may come twice only for the very same tensor.
+void merge(Parameters& parameters, const Parameters& more);
+
+class Gradients {
+ public:
+  explicit Gradients(const Parameters& parameters);
+
+  // Adds one term to a parameter's gradient. `compute` must write all of the tensor that it gets,
+  // which has the parameter's shape:
+  //
+  //   gradients.add("bias", [&](const Tensor& term) { sum(dy, 0, into(term)); });
+  void add(const std::string& name, const std::function<void(const Tensor& term)>& compute);
+
+  // The sum of the terms since the last clear, or zeros.
+  [[nodiscard]] const Tensor& of(const std::string& name);
+
+  void clear() noexcept;
+
+ private:
+  struct Entry {
+    Tensor sum;
+    bool is_set = false;
+  };
+
+  [[nodiscard]] Entry& entry(const std::string& name);
+
+  std::map<std::string, Entry> entries_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,57 @@
+#include <lockstep/arithmetic.hpp>
+#include <lockstep/creation.hpp>
+#include <lockstep/parameters.hpp>
+
+#include "checks.hpp"
+
+namespace lockstep {
+namespace {
+
+Tensor empty_like(const Tensor& tensor) {
+  return empty(tensor.runtime(), tensor.shape(), tensor.type());
+}
+
+}  // namespace
+
+void merge(Parameters& parameters, const Parameters& more) {
+  for (const auto& [name, tensor] : more) {
+    const auto known = parameters.find(name);
+    if (known != parameters.end() && known->second.buffer() != tensor.buffer()) {
+      throw Error(ErrorCode::invalid_argument,
+                  fmt::format("two parameters are named \"{}\"", name));
+    }
+  }
+  parameters.insert(more.begin(), more.end());
+}
+
+Gradients::Gradients(const Parameters& parameters) {
+  for (const auto& [name, tensor] : parameters) entries_.emplace(name, Entry{empty_like(tensor)});
+}
+
+Gradients::Entry& Gradients::entry(const std::string& name) {
+  const auto found = entries_.find(name);
+  if (found == entries_.end())
+    detail::refuse("gradients", "the model has no parameter named \"{}\"", name);
+  return found->second;
+}
+
+void Gradients::add(const std::string& name, const std::function<void(const Tensor&)>& compute) {
+  Entry& target = entry(name);
+  const Tensor term = target.is_set ? empty_like(target.sum) : target.sum;
+  compute(term);
+  if (target.is_set) lockstep::add(target.sum, term, into(target.sum));
+  target.is_set = true;
+}
+
+const Tensor& Gradients::of(const std::string& name) {
+  Entry& target = entry(name);
+  if (!target.is_set) fill(target.sum, 0);
+  target.is_set = true;
+  return target.sum;
+}
+
+void Gradients::clear() noexcept {
+  for (auto& [name, target] : entries_) target.is_set = false;
+}
+
+}  // namespace lockstep

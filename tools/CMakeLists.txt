@@ -1,0 +1,6 @@
+find_package(CLI11 2.1 REQUIRED)
+
+lockstep_program(lockstep cli/main.cpp cli/run/rank_process.cpp cli/run/supervisor.cpp)
+target_include_directories(lockstep PRIVATE cli)
+target_compile_definitions(lockstep PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
+target_link_libraries(lockstep PRIVATE Lockstep::job CLI11::CLI11 fmt::fmt)

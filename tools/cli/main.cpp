@@ -1,0 +1,72 @@
+// The `lockstep` command.
+#include <CLI/CLI.hpp>
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <exception>
+#include <string_view>
+
+#include <lockstep/error.hpp>
+
+#include "run/supervisor.hpp"
+
+namespace lockstep::cli {
+namespace {
+
+constexpr int kWrongUsage = 2;
+
+int dispatch(int argc, char** argv) {
+  CLI::App app("Runs jobs that span processes and devices.", "lockstep");
+  app.set_version_flag("--version", "lockstep " LOCKSTEP_VERSION);
+  app.require_subcommand(1);
+
+  RunOptions options;
+  double grace = options.grace.count();
+  CLI::App& run_command = *app.add_subcommand("run", "Start and supervise the ranks of a job");
+  run_command.add_option("-n", options.ranks, "How many ranks to start")
+      ->type_name("N")
+      ->required()
+      ->check(CLI::Range(1, 1024));
+  run_command
+      .add_option("--grace", grace, "How long a rank may take to stop before it is killed (30)")
+      ->type_name("SECONDS")
+      ->check(CLI::Range(0.0, 1e6));
+  run_command.footer(
+      "The command follows after --:\n  lockstep run -n 2 -- lockstep-fashion --epochs 1");
+  run_command.allow_extras();
+
+  // The command never meets the parser, which would give some of its words a meaning.
+  char** const end = argv + argc;
+  char** const dashes = std::find(argv, end, std::string_view("--"));
+  try {
+    app.parse(static_cast<int>(dashes - argv), argv);
+    if (const auto extras = run_command.remaining();
+        !extras.empty() && extras.front().starts_with('-')) {
+      throw CLI::ValidationError(fmt::format("run has no option {}", extras.front()));
+    }
+    if (run_command.remaining_size() > 0 || end - dashes < 2) {
+      throw CLI::ValidationError(
+          "run needs a command after --, as in: lockstep run -n 2 -- PROGRAM ARGUMENTS");
+    }
+  } catch (const CLI::Success& help) {
+    return app.exit(help);
+  } catch (const CLI::ParseError& error) {
+    fmt::print(stderr, "lockstep: {}\nSee lockstep --help.\n", error.what());
+    return kWrongUsage;
+  }
+  options.grace = std::chrono::duration<double>(grace);
+  options.command.assign(dashes + 1, end);
+  return run(options);
+}
+
+}  // namespace
+}  // namespace lockstep::cli
+
+int main(int argc, char** argv) {
+  try {
+    return lockstep::cli::dispatch(argc, argv);
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "lockstep: %s\n", error.what());
+    return lockstep::exit_status(error);
+  }
+}

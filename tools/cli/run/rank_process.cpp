@@ -1,0 +1,109 @@
+#include "run/rank_process.hpp"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <cstring>
+#include <filesystem>
+#include <string_view>
+#include <system_error>
+
+#include <lockstep/error.hpp>
+
+namespace lockstep::cli {
+namespace {
+
+std::vector<std::string> environment_with(const std::map<std::string, std::string>& variables) {
+  std::vector<std::string> entries;
+  for (char** next = environ; *next != nullptr; ++next) {
+    const std::string_view entry = *next;
+    if (!variables.contains(std::string(entry.substr(0, entry.find('=')))))
+      entries.emplace_back(entry);
+  }
+  for (const auto& [name, value] : variables) entries.push_back(fmt::format("{}={}", name, value));
+  return entries;
+}
+
+std::vector<char*> pointers_to(std::vector<std::string>& texts) {
+  std::vector<char*> pointers;
+  pointers.reserve(texts.size() + 1);
+  for (std::string& text : texts) pointers.push_back(text.data());
+  pointers.push_back(nullptr);
+  return pointers;
+}
+
+// Lockstep's own programs are found beside this one even where their folder is not on the PATH.
+std::string beside_launcher(const std::string& program) {
+  if (program.empty() || program.find('/') != std::string::npos) return {};
+  std::error_code ignored;
+  return std::filesystem::read_symlink("/proc/self/exe", ignored).replace_filename(program);
+}
+
+void reap(pid_t id) {
+  while (waitpid(id, nullptr, 0) < 0 && errno == EINTR) continue;
+}
+
+}  // namespace
+
+std::string Ending::describe() const {
+  if (!by_signal) return fmt::format("exited with status {}", number);
+  return fmt::format("was killed by signal {} ({})", number, strsignal(number));
+}
+
+RankProcess::RankProcess(const Setup& setup) {
+  // All that allocates comes before the fork, since the launcher has other threads.
+  std::vector<std::string> command = setup.command;
+  std::vector<std::string> environment = environment_with(setup.variables);
+  const std::vector<char*> arguments = pointers_to(command);
+  const std::vector<char*> variables = pointers_to(environment);
+  const std::string sibling = beside_launcher(command.front());
+  const pid_t launcher = getpid();
+
+  std::array<int, 2> report{};  // Closed by a successful exec, and else gets the cause.
+  if (pipe2(report.data(), O_CLOEXEC) != 0)
+    throw std::system_error(errno, std::generic_category(), "cannot start a rank");
+  id_ = fork();
+  int cause = errno;
+  if (id_ == 0) {
+    setsid();
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    if (getppid() != launcher) _exit(1);
+    if (!setup.reads_input) dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
+    pthread_sigmask(SIG_SETMASK, &setup.signal_mask, nullptr);
+    execvpe(arguments[0], arguments.data(), variables.data());
+    cause = errno;
+    if (cause == ENOENT && !sibling.empty())
+      execve(sibling.c_str(), arguments.data(), variables.data());
+    _exit(write(report[1], &cause, sizeof(cause)) < 0 ? 1 : 127);
+  }
+  close(report[1]);
+  const bool started = id_ > 0 && read(report[0], &cause, sizeof(cause)) == 0;
+  close(report[0]);
+  if (started) return;
+  if (id_ > 0) reap(id_);
+  throw Error(id_ > 0 ? ErrorCode::invalid_setting : ErrorCode::failed,
+              fmt::format("cannot start \"{}\": {}", command.front(),
+                          std::generic_category().message(cause)));
+}
+
+RankProcess::~RankProcess() {
+  signal(SIGKILL);
+  reap(id_);
+}
+
+bool RankProcess::has_just_ended() {
+  siginfo_t info{};
+  if (ending_ || waitid(P_PID, id_, &info, WEXITED | WNOHANG | WNOWAIT) != 0 || info.si_pid == 0)
+    return false;
+  ending_ = {info.si_code != CLD_EXITED, info.si_status};
+  return true;
+}
+
+void RankProcess::signal(int number) const { kill(-id_, number); }
+
+}  // namespace lockstep::cli

@@ -1,0 +1,58 @@
+// One rank's process, from its start to its end.
+#pragma once
+
+#include <sys/types.h>
+
+#include <csignal>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace lockstep::cli {
+
+struct Ending {
+  bool by_signal;
+  int number;  // The exit status, or the signal.
+
+  [[nodiscard]] bool failed() const { return by_signal || number != 0; }
+  [[nodiscard]] int status() const { return by_signal ? 128 + number : number; }
+
+  // Such as "exited with status 3".
+  [[nodiscard]] std::string describe() const;
+};
+
+// It leads a session of its own, so a signal reaches its children too, and one from the terminal
+// reaches it once: through the launcher. Linux kills it if the thread that started it dies.
+class RankProcess {
+ public:
+  struct Setup {
+    const std::vector<std::string>& command;
+    std::map<std::string, std::string> variables;  // On top of the launcher's own.
+    const sigset_t& signal_mask;
+    bool reads_input;
+  };
+
+  // Throws if the command cannot be started.
+  explicit RankProcess(const Setup& setup);
+  RankProcess(const RankProcess&) = delete;
+  RankProcess& operator=(const RankProcess&) = delete;
+
+  // Kills what is left of its process group.
+  ~RankProcess();
+
+  [[nodiscard]] pid_t id() const { return id_; }
+
+  // Looks without waiting. True the first time that the process is seen to have ended.
+  [[nodiscard]] bool has_just_ended();
+  [[nodiscard]] const std::optional<Ending>& ending() const { return ending_; }
+
+  void signal(int number) const;
+
+ private:
+  // The process is reaped only by the destructor, so this number cannot come to mean another.
+  pid_t id_ = -1;
+  std::optional<Ending> ending_;
+};
+
+}  // namespace lockstep::cli
