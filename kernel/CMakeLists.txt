@@ -42,3 +42,6 @@ if(NOT LOCKSTEP_SANITIZE AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   target_link_options(lockstep_kernel PRIVATE $<$<CONFIG:Release>:-flto=auto>)
   target_compile_options(lockstep_kernel PRIVATE $<$<CONFIG:Release>:-flto=auto>)
 endif()
+
+# Its threads and its exit handler may outlive whoever loaded it.
+target_link_options(lockstep_kernel PRIVATE LINKER:-z,nodelete)

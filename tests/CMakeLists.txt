@@ -1,0 +1,48 @@
+find_package(GTest REQUIRED)
+find_package(nlohmann_json 3.10 REQUIRED)
+find_package(ZLIB REQUIRED)
+find_path(RANDOM123_INCLUDE_DIR Random123/philox.h REQUIRED)
+include(GoogleTest)
+
+set(LOCKSTEP_TEST_TIMEOUT 300 CACHE STRING "Seconds after which a test counts as hung")
+
+# Tests spend their time in the libraries, and optimising them would only slow the build.
+add_compile_options(-O0)
+
+lockstep_plugin(deferred tests/plugins support/deferred_plugin.cpp)
+target_link_libraries(lockstep_deferred PRIVATE Threads::Threads)
+
+add_library(test_support STATIC support/process.cpp support/ranks.cpp support/surroundings.cpp)
+target_include_directories(test_support PUBLIC .)
+target_compile_definitions(test_support PUBLIC
+  BUILD_FOLDER="${PROJECT_BINARY_DIR}" SOURCE_FOLDER="${PROJECT_SOURCE_DIR}")
+target_link_libraries(test_support PUBLIC Lockstep::kernel GTest::gmock_main Threads::Threads)
+add_dependencies(test_support lockstep_cpu lockstep_deferred)
+
+# lockstep_tests(NAME SOURCES ... [LIBRARIES ...] [NEEDS ...]): NAME_tests, with the label NAME.
+function(lockstep_tests name)
+  cmake_parse_arguments(PARSE_ARGV 1 given "" "" "SOURCES;LIBRARIES;NEEDS")
+  add_executable(${name}_tests ${given_SOURCES})
+  target_link_libraries(${name}_tests PRIVATE test_support ${given_LIBRARIES})
+  if(given_NEEDS)
+    add_dependencies(${name}_tests ${given_NEEDS})
+  endif()
+  gtest_discover_tests(${name}_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
+                       PROPERTIES LABELS ${name} TIMEOUT ${LOCKSTEP_TEST_TIMEOUT})
+endfunction()
+
+# Plugins in C99, each wrong in one way.
+foreach(flaw IN ITEMS future incomplete entryless deviceless)
+  lockstep_plugin(${flaw} tests/plugins kernel/flawed_plugin.c)
+  set_target_properties(lockstep_${flaw} PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
+  target_compile_definitions(lockstep_${flaw} PRIVATE FLAW_${flaw})
+  list(APPEND flawed_plugins lockstep_${flaw})
+endforeach()
+
+lockstep_tests(kernel
+  SOURCES kernel/device_test.cpp kernel/env_test.cpp kernel/events_test.cpp kernel/failure_test.cpp
+          kernel/graph_test.cpp kernel/memory_test.cpp kernel/random_test.cpp
+          kernel/scheduler_test.cpp kernel/settings_test.cpp
+  NEEDS ${flawed_plugins})
+target_include_directories(kernel_tests PRIVATE ${PROJECT_SOURCE_DIR}/kernel/src)
+target_include_directories(kernel_tests SYSTEM PRIVATE ${RANDOM123_INCLUDE_DIR})

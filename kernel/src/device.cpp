@@ -60,6 +60,13 @@ void Device::open(const Config& config, Settings& settings) {
   }
 }
 
+void Device::abandon(const std::exception_ptr& cause) noexcept {
+  std::call_once(abandoning_, [&] {
+    loss_ = cause;
+    abandoned_ = true;
+  });
+}
+
 void Device::close() noexcept {
   if (abandoned()) return;
   for (lks_stream* stream : streams_) {

@@ -3,7 +3,9 @@
 
 #include <array>
 #include <atomic>
+#include <exception>
 #include <map>
+#include <mutex>
 #include <string>
 #include <string_view>
 
@@ -56,7 +58,9 @@ class Device {
   }
 
   // From now on nothing is released or awaited, because the device may still be running, or hung.
-  void abandon() noexcept { abandoned_ = true; }
+  // The first cause is kept, and may be read once abandoned() is true.
+  void abandon(const std::exception_ptr& cause) noexcept;
+  [[nodiscard]] const std::exception_ptr& loss() const noexcept { return loss_; }
   [[nodiscard]] bool abandoned() const noexcept { return abandoned_; }
 
  private:
@@ -71,6 +75,8 @@ class Device {
   lks_device_info info_{};
   lks_device* handle_ = nullptr;
   std::array<lks_stream*, kStreamCount> streams_{};
+  std::once_flag abandoning_;
+  std::exception_ptr loss_;
   std::atomic<bool> abandoned_{false};
 };
 

@@ -99,7 +99,7 @@ Block MemoryPool::take_block(MemoryKind kind, std::size_t capacity) {
 }
 
 Block MemoryPool::request_block(MemoryKind kind, std::size_t capacity) {
-  if (device_.abandoned()) throw Error(ErrorCode::aborted, "cannot allocate: the Env was aborted");
+  if (device_.abandoned()) std::rethrow_exception(device_.loss());
   const std::string context = fmt::format("cannot allocate {} bytes", capacity);
   Block block{.capacity = capacity};
   if (kind == MemoryKind::staging) {

@@ -46,6 +46,7 @@ Buffer allocate(const Runtime& runtime, MemoryKind kind, std::size_t bytes) {
 void submit(const Runtime& runtime, const Instruction& instruction) {
   Scheduler& scheduler = Internals::core(runtime).scheduler;
   if (!needs_staging(runtime, instruction)) return scheduler.submit(instruction);
+  const auto turn = scheduler.take_turn();
   run_staged(runtime, instruction, [&](const Instruction& staged) { scheduler.submit(staged); });
 }
 

@@ -27,7 +27,7 @@ DeviceQueues::~DeviceQueues() {
 void DeviceQueues::begin(const Node& node) {
   const Tickets after = dependencies_of(node);
   const std::lock_guard lock(mutex_);
-  if (loss_) std::rethrow_exception(loss_);
+  if (device_.abandoned()) std::rethrow_exception(device_.loss());
   for (std::size_t stream = 0; stream < kStreamCount; ++stream) {
     const Queue& other = queues_[stream];
     if (&other == &queue(node.lane) || after[stream] <= other.completed) continue;
@@ -53,7 +53,7 @@ lks_event* DeviceQueues::record_event(Lane lane) {
   lks_event* event = nullptr;
   {
     const std::lock_guard lock(mutex_);
-    if (loss_) return nullptr;
+    if (device_.abandoned()) return nullptr;
     if (!spare_events_.empty()) {
       event = spare_events_.back();
       spare_events_.pop_back();
@@ -70,7 +70,8 @@ DeviceQueues::Flight& DeviceQueues::end(Node& node) noexcept {
   try {
     event = record_event(node.lane);
   } catch (...) {
-    lose(std::current_exception());  // Without an event, nobody can tell when the work has ended.
+    device_.abandon(
+        std::current_exception());  // Without an event, nobody can tell when the work has ended.
   }
   const std::lock_guard lock(mutex_);
   Queue& own = queue(node.lane);
@@ -88,26 +89,20 @@ DeviceQueues::Flight& DeviceQueues::end(Node& node) noexcept {
 
 void DeviceQueues::release(Flight& flight) noexcept { flight.released = true; }
 
-void DeviceQueues::lose(const std::exception_ptr& error) noexcept {
-  device_.abandon();
-  const std::lock_guard lock(mutex_);
-  if (!loss_) loss_ = error;
-}
-
 std::optional<DeviceQueues::Landed> DeviceQueues::next_landed() noexcept {
   for (Queue& own : queues_) {
     std::unique_lock lock(mutex_);
     if (own.flights.empty()) continue;
     const Flight& flight = own.flights.front();
     if (!flight.released || !has_passed(flight.after)) continue;
-    if (loss_) return Landed{flight.node, loss_};
+    if (device_.abandoned()) return Landed{flight.node, device_.loss()};
     lock.unlock();
     try {
       int32_t complete = 0;
       call("", device_.backend().event_query, flight.event, &complete);
       if (complete != 0) return Landed{flight.node, nullptr};
     } catch (const Error& error) {
-      if (error.code() == ErrorCode::device_lost) lose(std::current_exception());
+      if (error.code() == ErrorCode::device_lost) device_.abandon(std::current_exception());
       return Landed{flight.node, std::current_exception()};
     }
   }

@@ -41,9 +41,6 @@ class DeviceQueues {
   [[nodiscard]] Flight& end(Node& node) noexcept;
   static void release(Flight& flight) noexcept;
 
-  // The error of a lost device, after which all work fails with it.
-  void lose(const std::exception_ptr& error) noexcept;
-
   [[nodiscard]] bool any() const noexcept { return in_flight_ > 0; }
 
   // A node whose work on the device has ended, and the error if it has failed there. One thread at
@@ -79,7 +76,6 @@ class DeviceQueues {
 
   std::mutex mutex_;                      // Never held across a call that may block.
   std::vector<lks_event*> spare_events_;  // Guarded by mutex_.
-  std::exception_ptr loss_;               // Guarded by mutex_.
 };
 
 }  // namespace lockstep::detail

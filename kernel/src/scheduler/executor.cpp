@@ -53,7 +53,7 @@ Progress Executor::step(Node& node, bool first) noexcept {
   } catch (...) {
     fail(node, failures_.record(node.name, std::current_exception()));
     if (node.asynchronous && node.failure->error.code() == ErrorCode::device_lost) {
-      queues_.lose(std::current_exception());
+      device_.abandon(std::current_exception());
     }
   }
   return Progress::done;
@@ -170,7 +170,7 @@ void Executor::drop_pending(const std::exception_ptr& error) noexcept {
   // Not in the log: whoever drops work does not need to be told so.
   dropped_ = std::make_shared<Failure>(InstructionError("pending work", error));
   dropping_ = true;
-  if (device_.asynchronous()) queues_.lose(error);
+  if (device_.asynchronous()) device_.abandon(error);
 }
 
 }  // namespace lockstep::detail

@@ -50,13 +50,18 @@ Node& Scheduler::enter(const Instruction& instruction, bool asynchronous) {
   }
 }
 
+std::unique_lock<std::recursive_mutex> Scheduler::take_turn() {
+  check_outside("submit");
+  return std::unique_lock(turn_);
+}
+
 void Scheduler::submit(const Instruction& instruction) {
   check_outside("submit");
   const auto within_bytes = [this] { return memory_.held_bytes() <= held_bytes_limit_; };
   if (!within_bytes()) Visit(*this).until(within_bytes);
 
-  std::unique_lock turn(inline_mutex_, std::defer_lock);
-  if (stopped_) turn.lock();
+  std::unique_lock turn(turn_, std::defer_lock);
+  if (stopped_ || !device_.host_addressable()) turn.lock();
   Node& node = enter(instruction, instruction.lane != Lane::host && device_.asynchronous());
   if (node.blockers.fetch_sub(1) == 1) {
     // Issuing to a device takes less time than handing the node to another thread would.

@@ -38,6 +38,9 @@ class Scheduler final : WorkSource {
 
   void submit(const Instruction& instruction);
 
+  // On a device that the host cannot address, keeps other threads from submitting meanwhile.
+  [[nodiscard]] std::unique_lock<std::recursive_mutex> take_turn();
+
   // Runs a host instruction on this thread once it is due, and throws if what it reads has failed.
   void await(const Instruction& instruction);
 
@@ -85,7 +88,9 @@ class Scheduler final : WorkSource {
   Window window_;
   Executor executor_;
 
-  std::mutex inline_mutex_;  // After the stop, keeps each instruction on its own submitter.
+  // Submitters take turns where one instruction may become several, and after the stop, so that
+  // each instruction stays on its own submitter.
+  std::recursive_mutex turn_;
   std::thread service_;
 };
 

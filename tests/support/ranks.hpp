@@ -1,0 +1,18 @@
+// Runs part of a test in processes of its own.
+#pragma once
+
+#include <functional>
+
+#include "support/process.hpp"
+
+namespace lockstep::test {
+
+// Each starts the current test again, and there runs `body` and exits: with 1 if an expectation
+// has failed or an exception has come out, which is then printed. A test may call one of them once.
+Outcome on_ranks(int ranks, const std::function<void()>& body, const Variables& variables = {});
+Outcome in_new_process(const std::function<void()>& body, const Variables& variables = {});
+
+// The rank of this process, before it has an Env.
+int own_rank();
+
+}  // namespace lockstep::test
