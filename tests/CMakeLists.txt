@@ -1,4 +1,6 @@
 find_package(GTest REQUIRED)
+find_package(hwy 1.0 REQUIRED)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(nlohmann_json 3.10 REQUIRED)
 find_package(ZLIB REQUIRED)
 find_path(RANDOM123_INCLUDE_DIR Random123/philox.h REQUIRED)
@@ -46,3 +48,52 @@ lockstep_tests(kernel
   NEEDS ${flawed_plugins})
 target_include_directories(kernel_tests PRIVATE ${PROJECT_SOURCE_DIR}/kernel/src)
 target_include_directories(kernel_tests SYSTEM PRIVATE ${RANDOM123_INCLUDE_DIR})
+
+lockstep_tests(plugin SOURCES sdk/plugin/helper_test.cpp sdk/plugin/types_test.cpp)
+
+lockstep_tests(tensor
+  SOURCES
+    plugins/cpu/narrower_vectors.cpp
+    plugins/cpu/threads_test.cpp
+    sdk/tensor/arithmetic_test.cpp
+    sdk/tensor/creation_test.cpp
+    sdk/tensor/learning_test.cpp
+    sdk/tensor/refusal_test.cpp
+  LIBRARIES Lockstep::lockstep hwy::hwy OpenMP::OpenMP_CXX)
+target_include_directories(tensor_tests SYSTEM PRIVATE ${RANDOM123_INCLUDE_DIR})
+
+# lockstep_test_again(NAME PROGRAM FILTER VARIABLE=VALUE...): the program's tests, as one.
+function(lockstep_test_again name program filter)
+  add_test(NAME ${name} COMMAND ${program}_tests --gtest_brief=1 --gtest_filter=${filter})
+  set_tests_properties(${name} PROPERTIES
+    LABELS ${program} TIMEOUT ${LOCKSTEP_TEST_TIMEOUT} ENVIRONMENT "${ARGN}")
+endfunction()
+lockstep_test_again(Operations.OnAvx2 tensor * TEST_VECTORS=avx2 DNNL_MAX_CPU_ISA=AVX2)
+lockstep_test_again(Operations.OnTheBaseline tensor * TEST_VECTORS=baseline DNNL_MAX_CPU_ISA=SSE41)
+
+lockstep_tests(job
+  SOURCES sdk/job/collectives_test.cpp sdk/job/faults_test.cpp sdk/job/safetensors_test.cpp
+  LIBRARIES Lockstep::lockstep nlohmann_json::nlohmann_json
+  NEEDS lockstep)
+
+lockstep_tests(train
+  SOURCES sdk/train/layers_test.cpp sdk/train/trainer_test.cpp
+  LIBRARIES Lockstep::lockstep
+  NEEDS lockstep)
+
+lockstep_tests(tools SOURCES tools/run_test.cpp NEEDS lockstep)
+
+function(lockstep_has_numpy result python)
+  execute_process(COMMAND ${python} -c "import numpy" RESULT_VARIABLE status OUTPUT_QUIET ERROR_QUIET)
+  if(NOT status EQUAL 0)
+    set(${result} FALSE PARENT_SCOPE)
+  endif()
+endfunction()
+find_program(NUMPY_PYTHON python3 VALIDATOR lockstep_has_numpy REQUIRED)
+
+lockstep_tests(end_to_end
+  SOURCES end_to_end/fashion_test.cpp end_to_end/install_test.cpp end_to_end/same_bits_test.cpp
+  LIBRARIES nlohmann_json::nlohmann_json ZLIB::ZLIB
+  NEEDS lockstep lockstep-fashion)
+target_compile_definitions(end_to_end_tests PRIVATE
+  NUMPY_PYTHON="${NUMPY_PYTHON}" CMAKE_PROGRAM="${CMAKE_COMMAND}")

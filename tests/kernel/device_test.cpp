@@ -34,8 +34,8 @@ TEST(AsynchronousDevice, AnErrorThatShowsLateReachesDependantsAlreadyIssued) {
 TEST(AsynchronousDevice, ALostDeviceFailsAllLaterWork) {
   const Outcome outcome = in_new_process([] {
     const Env env(with_fault("lose"));
-    const auto buffers = chain(env, 5);
-    EXPECT_ERROR(env.wait(buffers.back()), device_lost, "fell off the bus");
+    // Once the loss is known, even an allocation fails.
+    EXPECT_ERROR(env.wait(chain(env, 5).back()), device_lost, "fell off the bus");
     EXPECT_ERROR(numbers_in(chain(env, 1).back()), device_lost, "fell off the bus");
   });
   EXPECT_STATUS(outcome, 0);

@@ -1,0 +1,35 @@
+// Runs the reference job.
+#pragma once
+
+#include <nlohmann/json.hpp>
+
+#include "support/errors.hpp"
+#include "support/process.hpp"
+#include "support/surroundings.hpp"
+
+namespace lockstep::test {
+
+inline constexpr const char* kFashionData = "/usr/share/datasets/fashion-mnist";
+
+inline Command fashion(int ranks, Command flags) {
+  flags.insert(flags.begin(), BUILD_FOLDER "/bin/lockstep-fashion");
+  return launch(ranks, flags);
+}
+
+inline nlohmann::json last_line(const Outcome& outcome) {
+  const std::size_t start = outcome.out.rfind('\n', outcome.out.size() - 2) + 1;
+  return nlohmann::json::parse(outcome.out.substr(start));
+}
+
+// The model file of a run, and after it the results that must not depend on the ranks either.
+inline std::string trained(int ranks, Command flags, const Variables& variables = {}) {
+  const TemporaryFolder folder;
+  flags.insert(flags.end(), {"--progress", "json", "--output", folder / "model"});
+  const Outcome outcome = run(fashion(ranks, flags), variables);
+  EXPECT_STATUS(outcome, 0);
+  const auto results = last_line(outcome);
+  return read_file(folder / "model") + results.at("accuracy").dump() +
+         results.at("validation_loss").dump();
+}
+
+}  // namespace lockstep::test

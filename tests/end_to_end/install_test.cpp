@@ -1,0 +1,67 @@
+#include <regex>
+
+#include "end_to_end/fashion.hpp"
+
+namespace lockstep::test {
+namespace {
+
+namespace fs = std::filesystem;
+
+class Installed : public testing::Test {
+ protected:
+  void SetUp() override {
+    const Outcome install =
+        run({CMAKE_PROGRAM, "--install", BUILD_FOLDER, "--prefix", folder / "first"});
+    ASSERT_EQ(install.status, 0) << install;
+    fs::rename(folder / "first", tree);
+  }
+
+  const TemporaryFolder folder;
+  const fs::path tree = folder / "moved tree";
+};
+
+TEST_F(Installed, AProgramBuildsAndRunsAgainstTheMovedTree) {
+  fs::copy(SOURCE_FOLDER "/sdk/examples/hello", folder / "hello");
+  EXPECT_STATUS(run({CMAKE_PROGRAM, "-S", folder / "hello", "-B", folder / "build", "-GNinja",
+                     "-DCMAKE_PREFIX_PATH=" + tree.string()}),
+                0);
+  EXPECT_STATUS(run({CMAKE_PROGRAM, "--build", folder / "build"}), 0);
+  const Outcome outcome =
+      run({tree / "bin/lockstep", "run", "-n", "3", "--", folder / "build/hello"},
+          {{"LD_DEBUG", "files"}});
+  EXPECT_STATUS(outcome, 0);
+  EXPECT_EQ(outcome.out, "3 ranks: 384\n");
+  EXPECT_TRUE(has_all(outcome.err, {(tree / "lib/lockstep/liblockstep_cpu.so").string()}));
+  EXPECT_EQ(outcome.err.find(BUILD_FOLDER "/"), std::string::npos);
+}
+
+TEST_F(Installed, TheReferenceJobRunsFromTheMovedTree) {
+  EXPECT_STATUS(run({tree / "bin/lockstep", "run", "-n", "2", "--", "lockstep-fashion", "--epochs",
+                     "1", "--train-limit", "300"}),
+                0);
+}
+
+TEST_F(Installed, HeadersIncludeNoOtherLibrary) {
+  const std::regex foreign("#include <(boost|tbb|oneapi|fmt|nlohmann|hwy|dnnl|cuda|hip)");
+  int headers = 0;
+  for (const auto& entry : fs::recursive_directory_iterator(tree / "include")) {
+    if (!entry.is_regular_file()) continue;
+    ++headers;
+    EXPECT_FALSE(std::regex_search(read_file(entry), foreign)) << entry;
+  }
+  EXPECT_GT(headers, 20);
+}
+
+TEST_F(Installed, APluginExportsOneFunctionAndLinksNothingOfLockstep) {
+  for (const auto& plugin : fs::directory_iterator(tree / "lib/lockstep")) {
+    const Outcome symbols =
+        run({"nm", "--dynamic", "--defined-only", "--just-symbols", plugin.path()});
+    EXPECT_EQ(symbols.out, "lks_plugin_entry\n") << plugin;
+    const Outcome libraries = run({"ldd", plugin.path()});
+    EXPECT_STATUS(libraries, 0);
+    EXPECT_EQ(libraries.out.find("liblockstep"), std::string::npos) << libraries;
+  }
+}
+
+}  // namespace
+}  // namespace lockstep::test

@@ -1,0 +1,181 @@
+#include <unistd.h>
+
+#include <csignal>
+
+#include "support/ranks.hpp"
+#include "support/surroundings.hpp"
+#include "support/values.hpp"
+
+namespace lockstep::test {
+namespace {
+
+// For ranks that must get to their expectations although a peer has failed.
+void ignore_the_launcher() { std::signal(SIGTERM, SIG_IGN); }
+
+void all_reduce_and_wait(const Communicator& world, std::int64_t length = 4) {
+  const Tensor x = ones(world.runtime(), {length});
+  world.all_reduce(x);
+  x.wait();
+}
+
+TEST(Faults, RanksThatDisagreeAllGetBothCalls) {
+  const auto rank = [] {
+    const Env env;
+    const Communicator world = join(env);
+    EXPECT_ERROR(all_reduce_and_wait(world, world.rank() == 2 ? 5 : 4), invalid_argument,
+                 "rank 0 called all_reduce(4 x f32, sum)",
+                 "rank 2 called all_reduce(5 x f32, sum)");
+    EXPECT_ERROR(world.barrier(), invalid_argument, "disagree");
+  };
+  EXPECT_STATUS(on_ranks(3, rank), 0);
+}
+
+TEST(Faults, AMessageOfAnotherSizeIsNamed) {
+  const auto rank = [] {
+    const Env env;
+    const Communicator world = join(env);
+    const Tensor x = ones(env, {3 + world.rank()});
+    if (world.rank() == 0) world.send(x, 1);
+    if (world.rank() == 1) world.receive(x, 0);
+    const auto finish = [&] {
+      x.wait();
+      world.barrier();
+    };
+    EXPECT_ERROR(finish(), invalid_argument, "send(3 x f32)", "receive(4 x f32)");
+  };
+  EXPECT_STATUS(on_ranks(2, rank), 0);
+}
+
+TEST(Faults, ARankThatDiesIsNamed) {
+  const auto rank = [] {
+    ignore_the_launcher();
+    const Env env;
+    const Communicator world = join(env);
+    world.barrier();
+    if (world.rank() == 1) raise(SIGKILL);
+    all_reduce_and_wait(world);
+  };
+  const Outcome outcome = on_ranks(3, rank);
+  EXPECT_STATUS(outcome, 128 + SIGKILL);
+  EXPECT_TRUE(has_all(outcome.err, {"rank 1 died", "all_reduce", "lockstep: rank 1 (process"}));
+}
+
+TEST(Faults, ARankThatHasLeftIsNamed) {
+  const auto rank = [] {
+    const Env env;
+    const Communicator world = join(env);
+    if (world.rank() != 0) return;
+    EXPECT_ERROR(all_reduce_and_wait(world), peer_failed, "rank 1 left");
+  };
+  EXPECT_STATUS(on_ranks(2, rank), 0);
+}
+
+TEST(Faults, ARankThatHangsIsNamedAtTheDeadline) {
+  const auto rank = [] {
+    const Env env({.timeout = 3});
+    const Communicator world = join(env);
+    if (world.rank() == 1) pause();
+    all_reduce_and_wait(world);
+  };
+  const Outcome outcome = on_ranks(2, rank);
+  EXPECT_STATUS(outcome, 1);
+  EXPECT_TRUE(has_all(outcome.err, {"rank 1 did not answer for 3 s", "LOCKSTEP_TIMEOUT",
+                                    "because of rank 1, which is still running"}));
+}
+
+TEST(Faults, ACollectiveOnFailedInputFailsEveryRankWithTheFirstCause) {
+  const auto rank = [] {
+    const Env env;
+    const Communicator world = join(env);
+    const Tensor x = ones(env, {4});
+    if (world.rank() == 1) {
+      env.submit("load", updates(x), [](auto) { throw std::runtime_error("the disk is gone"); });
+    }
+    world.all_reduce(x);
+    const ErrorCode code = world.rank() == 1 ? ErrorCode::failed : ErrorCode::peer_failed;
+    EXPECT_TRUE(throws([&] { x.wait(); }, code, {"load", "the disk is gone"}));
+  };
+  EXPECT_STATUS(on_ranks(3, rank), 0);
+}
+
+TEST(Faults, ARankThatThrowsIsBlamedAndNotItsPeers) {
+  const auto rank = [] {
+    Env env;
+    const Communicator world = join(env);
+    world.barrier();
+    if (world.rank() == 2) throw std::runtime_error("a bug of the user's");
+    all_reduce_and_wait(world);
+    env.close();
+  };
+  const Outcome outcome = on_ranks(3, rank);
+  EXPECT_STATUS(outcome, 1);
+  EXPECT_TRUE(has_all(outcome.err, {"a bug of the user's", "lockstep: rank 2 (process"}));
+}
+
+TEST(Faults, ARankThatEndsBeforeItJoinsIsNamed) {
+  const auto rank = [] {
+    if (own_rank() != 0) return;
+    EXPECT_ERROR(join(Env()), peer_failed, "rank 1", "before it had joined");
+  };
+  EXPECT_STATUS(on_ranks(2, rank), 0);
+}
+
+TEST(Faults, RanksThatDisagreeOnTheBackendStop) {
+  const auto rank = [] {
+    const Env env({.backend = own_rank() == 0 ? "cpu" : "deferred",
+                   .plugin_path = BUILD_FOLDER "/tests/plugins"});
+    EXPECT_ERROR(join(env), invalid_setting, "disagree on the backend", "cpu", "deferred");
+  };
+  EXPECT_STATUS(on_ranks(2, rank), 0);
+}
+
+TEST(Faults, SeveralRanksWithoutALauncherAreToldWhatToDo) {
+  const ScopedVariable size("LOCKSTEP_WORLD_SIZE", "2");
+  const ScopedVariable rank("LOCKSTEP_RANK", "0");
+  EXPECT_ERROR(join(Env()), failed, "lockstep run");
+}
+
+TEST(Faults, AWrongCallIsRefusedAndHarmsNothing) {
+  Env env;
+  const Communicator world = join(env);
+  const Tensor x = ones(env, {2, 3});
+  EXPECT_ERROR(world.broadcast(x, 1), invalid_argument, "no rank 1");
+  EXPECT_ERROR(world.send(x, 0), invalid_argument, "this rank itself");
+  EXPECT_ERROR(world.all_to_all(x), invalid_argument, "f32[2, 3]", "one row for each");
+  EXPECT_ERROR(world.all_gather(x, into(x)), invalid_argument, "[1, 2, 3]", "f32[2, 3]");
+  EXPECT_ERROR(world.shard_sum(std::vector{x}, 2), invalid_argument, "gave 1 tensors");
+  EXPECT_ERROR(world.shard_sum(std::vector{x, x[0]}, 2), invalid_argument, "[2, 3]", "[3]");
+  EXPECT_ERROR(world.shards_held(0), invalid_setting, "shards is 0");
+  all_reduce_and_wait(world);
+  env.close();
+  EXPECT_ERROR(world.all_reduce(x), aborted, "shut down");
+}
+
+TEST(Waiting, ABarrierHoldsEveryRankBack) {
+  const TemporaryFolder folder;
+  const auto rank = [] {
+    const Env env;
+    const Communicator world = join(env);
+    const std::string place = std::getenv("PLACE");
+    write_file(place + std::to_string(world.rank()), "here");
+    world.barrier();
+    for (int peer = 0; peer < 4; ++peer) EXPECT_EQ(read_file(place + std::to_string(peer)), "here");
+  };
+  EXPECT_STATUS(on_ranks(4, rank, {{"PLACE", folder / "rank"}}), 0);
+}
+
+TEST(Waiting, ACollectiveMovesOnWhileItsSubmitterIsAway) {
+  const TemporaryFolder folder;
+  const auto rank = [] {
+    const Env env({.threads = 1});
+    const Communicator world = join(env);
+    const Tensor x = ones(env, {300'000});
+    world.all_reduce(x);
+    if (world.rank() == 1) write_file(std::getenv("FLAG"), std::to_string(sum(x).item()));
+    EXPECT_TRUE(eventually([] { return read_file(std::getenv("FLAG")).starts_with("600000"); }));
+  };
+  EXPECT_STATUS(on_ranks(2, rank, {{"FLAG", folder / "done"}}), 0);
+}
+
+}  // namespace
+}  // namespace lockstep::test
