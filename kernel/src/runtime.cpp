@@ -16,6 +16,14 @@ bool needs_staging(const Runtime& runtime, const Instruction& instruction) {
   return instruction.lane == Lane::host && !Internals::core(runtime).device.host_addressable();
 }
 
+void wait_for(const Runtime& runtime, const Buffer& buffer, bool selective) {
+  check_owner(runtime, "wait", buffer);
+  const Use use{&buffer, Access::read};
+  auto nothing = [](const Context& /*context*/) {};
+  Internals::core(runtime).scheduler.await({"wait", Lane::host, {&use, 1}, task_of(nothing)},
+                                           selective);
+}
+
 }  // namespace
 
 void check_owner(const Runtime& runtime, std::string_view instruction, const Buffer& buffer) {
@@ -58,6 +66,8 @@ void await(const Runtime& runtime, std::span<const Use> uses,
   if (!needs_staging(runtime, instruction)) return scheduler.await(instruction);
   run_staged(runtime, instruction, [&](const Instruction& staged) { scheduler.await(staged); });
 }
+
+void keep_pace(const Runtime& runtime, const Buffer& buffer) { wait_for(runtime, buffer, false); }
 
 lks_device* device_of(const Runtime& runtime) noexcept {
   return Internals::core(runtime).device.handle();
@@ -106,12 +116,7 @@ Buffer Runtime::wrap(void* address, std::size_t bytes, std::function<void()> del
                                    bytes);
 }
 
-void Runtime::wait(const Buffer& buffer) const {
-  detail::check_owner(*this, "wait", buffer);
-  const Use use{&buffer, Access::read};
-  auto nothing = [](const detail::Context& /*context*/) {};
-  core_->scheduler.await({"wait", detail::Lane::host, {&use, 1}, detail::task_of(nothing)});
-}
+void Runtime::wait(const Buffer& buffer) const { detail::wait_for(*this, buffer, true); }
 
 void Runtime::wait() const {
   core_->scheduler.drain();

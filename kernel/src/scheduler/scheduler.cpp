@@ -74,12 +74,14 @@ void Scheduler::submit(const Instruction& instruction) {
   if (stopped_) drain();
 }
 
-void Scheduler::await(const Instruction& instruction) {
+void Scheduler::await(const Instruction& instruction, bool selective) {
   check_outside("wait");
   Node& node = enter(instruction, false);
   // The submitter's own blocker stays, so no other thread ever takes this node.
   const auto due = [&node] { return node.blockers.load() == 1; };
-  if (!due()) Visit(*this, window_.ancestors(node), node.id).until(due);
+  if (!due()) {
+    (selective ? Visit(*this, window_.ancestors(node), node.id) : Visit(*this)).until(due);
+  }
   if (const FailurePtr failure = executor_.run_awaited(node)) failure->raise();
 }
 

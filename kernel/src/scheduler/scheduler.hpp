@@ -42,7 +42,8 @@ class Scheduler final : WorkSource {
   [[nodiscard]] std::unique_lock<std::recursive_mutex> take_turn();
 
   // Runs a host instruction on this thread once it is due, and throws if what it reads has failed.
-  void await(const Instruction& instruction);
+  // Meanwhile the thread computes only what that instruction needs, unless `selective` is false.
+  void await(const Instruction& instruction, bool selective = true);
 
   // Waits for all that has been submitted so far.
   void drain();

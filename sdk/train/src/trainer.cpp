@@ -4,6 +4,7 @@
 
 #include <lockstep/arithmetic.hpp>
 #include <lockstep/creation.hpp>
+#include <lockstep/detail/backend.hpp>
 #include <lockstep/trainer.hpp>
 
 #include "checks.hpp"
@@ -150,7 +151,14 @@ void Trainer::run_step(Workspace& workspace, const Tensor& indices) {
   }
   const Tensor loss = world_.shard_sum(workspace.losses, shards);
   add(workspace.epoch_loss, cast(loss, Type::f64), into(workspace.epoch_loss));
-  state_.loss = scale(loss, per_sample, into(loss));
+  const Tensor earlier = std::exchange(state_.loss, scale(loss, per_sample, into(loss)));
+
+  // Where the host itself computes, running further ahead gains nothing, and the activations of all
+  // the pending steps would push each other out of the cache.
+  const Runtime& runtime = world_.runtime();
+  if (earlier && (runtime.device().flags & LKS_DEVICE_ASYNCHRONOUS) == 0) {
+    detail::keep_pace(runtime, earlier.buffer());
+  }
 }
 
 void Trainer::run_evaluation() {

@@ -27,6 +27,10 @@ template <class Table>
 void await(const Runtime& runtime, std::span<const Use> uses,
            const std::function<void(const Context&)>& function);
 
+// As Runtime::wait(buffer), for a caller that is ahead of the work and will soon submit more: it
+// helps with any instruction meanwhile, and calls no worker for what it leaves.
+void keep_pace(const Runtime& runtime, const Buffer& buffer);
+
 // An object that a library keeps for each Env. It is built from the Runtime at first use, and must
 // not keep the Runtime or a Buffer, or the Env's memory would never be released.
 using AttachmentMaker = std::shared_ptr<const void> (*)(const Runtime&);
