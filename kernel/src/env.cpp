@@ -23,7 +23,7 @@ std::optional<int> read_threads(const Config& config) {
 void keep_for_good(const Runtime& runtime) {
   static std::mutex mutex;
   static auto* const kKept = new std::vector<Runtime>;
-  const std::lock_guard lock(mutex);
+  const std::scoped_lock lock(mutex);
   kKept->push_back(runtime);
 }
 

@@ -39,7 +39,7 @@ Event::ListenerId Event::listen(Listener listener) {
   }
   const auto entry = std::make_shared<Entry>();
   entry->listener = std::move(listener);
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   entry->id = next_id_++;
   Entries entries = *entries_;
   const auto order = [](const auto& other) { return other->listener.order; };
@@ -50,7 +50,7 @@ Event::ListenerId Event::listen(Listener listener) {
 
 void Event::remove(ListenerId id) {
   const auto keep = entries();  // So that the listener's destructor runs outside the lock.
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   Entries entries = *entries_;
   std::erase_if(entries, [id](const auto& entry) { return entry->id == id; });
   replace(std::move(entries));
@@ -78,7 +78,7 @@ void Event::emit_to_all(const std::any& payload) {
 }
 
 std::shared_ptr<const Event::Entries> Event::entries() const {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   return entries_;
 }
 
@@ -102,13 +102,13 @@ void Event::offer(Entry& entry, const std::any& payload) const {
 }
 
 Event& Events::operator[](std::string_view name) {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   if (const auto found = events_.find(name); found != events_.end()) return found->second;
   return events_.try_emplace(std::string(name), std::string(name)).first->second;
 }
 
 Events::State Events::save() const {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   State state;
   for (const auto& [name, event] : events_) {
     Counts& counts = state[name];
@@ -134,9 +134,9 @@ void Events::restore(const State& state) {
 
 void Events::clear() {
   std::vector<std::shared_ptr<const Event::Entries>> removed;  // Destroyed outside the locks.
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   for (auto& [name, event] : events_) {
-    const std::lock_guard event_lock(event.mutex_);
+    const std::scoped_lock event_lock(event.mutex_);
     removed.push_back(event.entries_);
     event.replace({});
   }

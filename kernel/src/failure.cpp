@@ -33,7 +33,7 @@ void FailureMarks::set(std::size_t offset, std::size_t size, const FailurePtr& f
 }
 
 FailurePtr FailureLog::record(const std::string& instruction, const std::exception_ptr& cause) {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   for (const FailurePtr& earlier : failures_) {
     if (earlier->error.cause() == cause) return earlier;
   }
@@ -46,7 +46,7 @@ FailurePtr FailureLog::record(const std::string& instruction, const std::excepti
 }
 
 std::vector<FailurePtr> FailureLog::take_unseen() {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   std::vector<FailurePtr> unseen;
   for (const FailurePtr& failure : failures_) {
     if (!failure->seen.exchange(true)) unseen.push_back(failure);

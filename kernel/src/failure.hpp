@@ -18,7 +18,8 @@ struct Failure {
 
   [[noreturn]] void raise() {
     seen = true;
-    throw error;  // NOLINT(*-throw-by-value-catch-by-reference): each waiter gets its own copy.
+    // NOLINTNEXTLINE(*-throw-by-value-catch-by-reference,*-exception-copy-constructor-throws)
+    throw error;  // Each waiter gets its own copy.
   }
 
   const InstructionError error;

@@ -126,7 +126,7 @@ std::shared_ptr<Allocation> MemoryPool::wrap(const Runtime& runtime, void* addre
   }
   auto allocation = make_handle(runtime, MemoryKind::wrapped, bytes);
   if (bytes > 0) {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     if (overlap(address, bytes) != nullptr) {
       throw Error(ErrorCode::invalid_argument,
                   context + ": they overlap another buffer. Use that buffer, or a slice of it.");
@@ -149,7 +149,7 @@ const MemoryPool::Extent* MemoryPool::overlap(const void* address, std::size_t b
 }
 
 bool MemoryPool::is_being_unwrapped(const void* address, std::size_t bytes) {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   const Extent* extent = overlap(address, bytes);
   return extent != nullptr && extent->wrap && extent->wrap->expired();
 }
@@ -169,12 +169,12 @@ void MemoryPool::take_back(Allocation& allocation) noexcept {
     if (block.capacity > 0) {
       foreign_memory(device_)->unwrap(device_.handle(), block.memory);
       // Before the deleter runs, since after it the address may be handed out again.
-      const std::lock_guard lock(mutex_);
+      const std::scoped_lock lock(mutex_);
       extents_.erase(number_of(allocation.wrapped_address));
     }
     if (allocation.deleter) allocation.deleter();
   } else if (block.capacity > 0) {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     cache_[static_cast<std::size_t>(allocation.kind)][block.capacity].push_back(block);
     used_bytes_ -= block.capacity;
     cached_bytes_ += block.capacity;
@@ -190,7 +190,7 @@ void MemoryPool::trim() noexcept {
     }
   };
   {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     taken.swap(cache_);
     cached_bytes_ = 0;
     for_each_block([&](const Block& block) { extents_.erase(number_of(block.host)); });

@@ -27,7 +27,7 @@ void wait_for(const Runtime& runtime, const Buffer& buffer, bool selective) {
 }  // namespace
 
 void check_owner(const Runtime& runtime, std::string_view instruction, const Buffer& buffer) {
-  const Runtime& owner = buffer ? Internals::allocation(buffer)->runtime : buffer.runtime();
+  const Runtime& owner = buffer.runtime();
   if (owner == runtime) return;
   throw Error(ErrorCode::invalid_argument,
               fmt::format("{}: its buffers belong to two different Envs, on {}:{} and on {}:{}",
@@ -87,7 +87,7 @@ const void* attachment(const Runtime& runtime, AttachmentMaker maker) {
     return nullptr;
   };
   if (const void* found = find()) return found;
-  const std::lock_guard lock(core.attachment_mutex);
+  const std::scoped_lock lock(core.attachment_mutex);
   if (const void* found = find()) return found;
   auto entry = std::make_unique<Attachment>(maker, maker(runtime));
   entry->next = std::move(core.attachments);

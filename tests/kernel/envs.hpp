@@ -29,10 +29,12 @@ class OnEachBackend : public testing::TestWithParam<const char*> {
   Env env{on(GetParam())};
 };
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a name.
 #define ON_EACH_BACKEND(Suite)                                            \
   using Suite = OnEachBackend;                                            \
   INSTANTIATE_TEST_SUITE_P(On, Suite, testing::Values("cpu", "deferred"), \
                            [](const auto& test) { return test.param; })
+// NOLINTEND(bugprone-macro-parentheses)
 
 using Numbers = std::vector<int>;
 

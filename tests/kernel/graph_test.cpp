@@ -185,7 +185,7 @@ TEST_P(RandomGraphs, SharedBetweenSubmittersMatchASerialRun) {
   unsigned steps = 0;
   on_each_submitter([&](unsigned) {
     while (!HasFailure()) {
-      const std::lock_guard lock(turn);
+      const std::scoped_lock lock(turn);
       if (steps == 20 * GetParam().graphs) return;
       SCOPED_TRACE(steps / 20);
       if (steps % 20 == 0) program.emplace(env, 1'000'000 + steps / 20);

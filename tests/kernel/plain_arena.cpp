@@ -38,7 +38,7 @@ Arena::Arena(int concurrency) : threads_(std::make_unique<Threads>()) {
 Arena::~Arena() = default;
 
 void Arena::enqueue(void (*function)(void*), void* argument) {
-  const std::lock_guard lock(threads_->mutex);
+  const std::scoped_lock lock(threads_->mutex);
   threads_->queue.emplace_back(function, argument);
   threads_->filled.notify_one();
 }

@@ -94,7 +94,7 @@ class Stream : public plugin::Stream {
 
  private:
   void enqueue(std::function<void()> work) {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     queue_.push_back(std::move(work));
     filled_.notify_one();
   }
@@ -137,7 +137,7 @@ class Device : public plugin::Device {
   Device(const plugin::Host& host, int /*index*/) : host_(host) {}
 
   lks_memory* allocate(std::uint64_t bytes) override {
-    if ((used_ += bytes) <= capacity(host_))
+    if (used_.fetch_add(bytes) + bytes <= capacity(host_))
       return reinterpret_cast<lks_memory*>(new Memory(bytes, std::byte{0xA5}));
     used_ -= bytes;
     throw plugin::Error(LKS_OUT_OF_MEMORY, "the device is full");

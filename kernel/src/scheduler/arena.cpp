@@ -22,7 +22,7 @@ void change_demand(int workers) {
     std::unique_ptr<tbb::global_control> limit;
   };
   static auto* const kDemand = new Demand;  // An Env may outlive any static object.
-  const std::lock_guard lock(kDemand->mutex);
+  const std::scoped_lock lock(kDemand->mutex);
   const int total = kDemand->workers + workers;
   kDemand->limit = total < tbb::info::default_concurrency()
                        ? nullptr

@@ -26,7 +26,7 @@ DeviceQueues::~DeviceQueues() {
 
 void DeviceQueues::begin(const Node& node) {
   const Tickets after = dependencies_of(node);
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   if (device_.abandoned()) std::rethrow_exception(device_.loss());
   for (std::size_t stream = 0; stream < kStreamCount; ++stream) {
     const Queue& other = queues_[stream];
@@ -52,7 +52,7 @@ bool DeviceQueues::inputs_settled(const Node& node) const noexcept {
 lks_event* DeviceQueues::record_event(Lane lane) {
   lks_event* event = nullptr;
   {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     if (device_.abandoned()) return nullptr;
     if (!spare_events_.empty()) {
       event = spare_events_.back();
@@ -73,7 +73,7 @@ DeviceQueues::Flight& DeviceQueues::end(Node& node) noexcept {
     device_.abandon(
         std::current_exception());  // Without an event, nobody can tell when the work has ended.
   }
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   Queue& own = queue(node.lane);
   Flight& flight = own.flights.emplace_back(&node, event, dependencies_of(node));
   ++in_flight_;
@@ -110,7 +110,7 @@ std::optional<DeviceQueues::Landed> DeviceQueues::next_landed() noexcept {
 }
 
 void DeviceQueues::retire(Lane lane) noexcept {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   Queue& own = queue(lane);
   if (lks_event* event = own.flights.front().event) spare_events_.push_back(event);
   own.flights.pop_front();

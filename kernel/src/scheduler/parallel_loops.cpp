@@ -23,7 +23,7 @@ void ParallelLoops::run(std::uint64_t count, void (*body)(void*, std::uint64_t),
   }
   Loop loop{count, body, argument, count};
   {
-    const std::lock_guard lock(lock_);
+    const std::scoped_lock lock(lock_);
     loop.next = open_.load();
     open_ = &loop;
   }

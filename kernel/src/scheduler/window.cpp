@@ -9,7 +9,7 @@
 namespace lockstep::detail {
 
 Node* Window::enter(const Instruction& instruction, bool asynchronous) {
-  const std::lock_guard lock(lock_);
+  const std::scoped_lock lock(lock_);
   const auto slot = free_slot();
   if (!slot) return nullptr;
   Node& node = at(*slot);
@@ -106,17 +106,17 @@ void Window::reclaim(std::size_t word) {
 }
 
 bool Window::has_room() {
-  const std::lock_guard lock(lock_);
+  const std::scoped_lock lock(lock_);
   return occupied_ < kSlots || finished_.any();
 }
 
 NodeId Window::horizon() {
-  const std::lock_guard lock(lock_);
+  const std::scoped_lock lock(lock_);
   return horizon_;
 }
 
 bool Window::is_finished_below(NodeId horizon) {
-  const std::lock_guard lock(lock_);
+  const std::scoped_lock lock(lock_);
   for (std::size_t word = 0; word < kSlotWords; ++word) {
     reclaim(word);
     for (std::uint64_t busy = ~free_.words[word]; busy != 0; busy &= busy - 1) {
@@ -128,7 +128,7 @@ bool Window::is_finished_below(NodeId horizon) {
 }
 
 SlotMask Window::ancestors(const Node& node) {
-  const std::lock_guard lock(lock_);
+  const std::scoped_lock lock(lock_);
   SlotMask found;
   std::array<const Node*, kSlots> unvisited;  // Each slot enters it at most once.
   std::size_t count = 0;

@@ -81,7 +81,8 @@ int Messages::test() {
   bool moved = false;
   for (std::optional<Transfer>& transfer : transfers_) {
     // Twice, so that a small message and its Call go in one test.
-    for (int count = 0; count < 2 && transfer && advance(*transfer); ++count) {
+    for (int count = 0; count < 2; ++count) {
+      if (!transfer || !advance(*transfer)) break;
       moved = true;
       if (transfer->done == transfer->size) transfer.reset();
     }

@@ -28,7 +28,7 @@ struct Sizes {
 // partials), merge(earlier, later) and result(partial).
 template <class Reducer, class T, class Result>
 void reduce(const Stream& stream, Result* y, const T* x, Sizes sizes) {
-  using Partial = typename Reducer::Partial;
+  using Partial = Reducer::Partial;
   const int64_t length = sizes.length;
   const int64_t inner = sizes.inner;
   const int64_t outputs = sizes.outer * inner;
@@ -119,12 +119,12 @@ struct Greatest {
 
 template <class T>
 struct Max : Greatest<T> {
-  static T result(typename Greatest<T>::Partial best) { return best.value; }
+  static T result(Greatest<T>::Partial best) { return best.value; }
 };
 
 template <class T>
 struct Argmax : Greatest<T> {
-  static int64_t result(typename Greatest<T>::Partial best) { return best.place; }
+  static int64_t result(Greatest<T>::Partial best) { return best.place; }
 };
 
 template <template <class> class Reducer>

@@ -20,7 +20,7 @@ namespace fs = std::filesystem;
 // An IDX file of unsigned bytes. zlib passes a file that is not compressed through.
 class IdxFile {
  public:
-  IdxFile(const fs::path& plain, int axes) : path_(plain) {
+  IdxFile(fs::path plain, int axes) : path_(std::move(plain)) {
     std::error_code ignored;
     if (!fs::exists(path_, ignored)) path_ += ".gz";
     file_.reset(gzopen(path_.c_str(), "rbe"));

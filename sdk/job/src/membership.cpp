@@ -27,7 +27,7 @@ class DeviceTurn {
   explicit DeviceTurn(const Runtime& /*runtime*/) {}
 
   std::shared_ptr<const Buffer> get(const Runtime& runtime) const {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     auto turn = turn_.lock();
     if (!turn) turn_ = turn = std::make_shared<const Buffer>(runtime.allocate(0));
     return turn;
@@ -154,7 +154,7 @@ lks_request* Membership::start(lks_stream* stream, const lks_collective& collect
   lks_request* request = nullptr;
   plugin::ErrorSlot error;
   {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     if (failure_) std::rethrow_exception(failure_);
     if (handle_ == nullptr) throw shut_down();
     error.code = table_.request_start(handle_, stream, &collective, &request, &error);
@@ -165,13 +165,13 @@ lks_request* Membership::start(lks_stream* stream, const lks_collective& collect
 }
 
 void Membership::finish(lks_request* request) noexcept {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   table_.request_destroy(request);
   --open_requests_;
 }
 
 void Membership::fail(const lks_error& error) {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   if (!failure_) {
     failure_ = std::make_exception_ptr(Error(error, ""));
     StoreClient::blame(runtime_.settings(), error.rank);
@@ -180,12 +180,12 @@ void Membership::fail(const lks_error& error) {
 }
 
 void Membership::abort(const char* cause) noexcept {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   if (handle_ != nullptr) table_.communicator_abort(handle_, cause);
 }
 
 void Membership::leave() noexcept {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   // A request that another thread has slipped in keeps the handle until the destructor.
   if (handle_ != nullptr && open_requests_ == 0)
     table_.communicator_destroy(std::exchange(handle_, nullptr));

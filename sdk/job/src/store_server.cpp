@@ -59,7 +59,7 @@ class StoreServer::Service {
   }
 
   std::optional<int> culprit_of(int rank) const {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     const auto found = culprits_.find(rank);
     return found != culprits_.end() ? std::optional(found->second) : std::nullopt;
   }
@@ -136,7 +136,7 @@ class StoreServer::Service {
     } else if (request.verb == StoreVerb::blame) {
       int culprit = -1;
       std::from_chars(key.data(), key.data() + key.size(), culprit);
-      const std::lock_guard lock(mutex_);
+      const std::scoped_lock lock(mutex_);
       if (is_rank(culprit)) culprits_[request.rank] = culprit;
     } else {
       return false;
@@ -166,7 +166,7 @@ class StoreServer::Service {
           client->join < owner.joins ? owner.open_joins.contains(client->join) : !owner.ended;
       if (value == values_.end() && may_come) return false;
       Failure ignored;
-      client->socket.cancel(ignored);
+      std::ignore = client->socket.cancel(ignored);
       reply(client, value != values_.end() ? StoreVerb::done : StoreVerb::gone,
             value != values_.end() ? value->second : "");
       return true;

@@ -73,7 +73,8 @@ RankProcess::RankProcess(const Setup& setup) {
     setsid();
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     if (getppid() != launcher) _exit(1);
-    if (!setup.reads_input) dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
+    const int nothing = setup.reads_input ? -1 : open("/dev/null", O_RDONLY | O_CLOEXEC);
+    if (nothing >= 0) dup2(nothing, STDIN_FILENO);
     pthread_sigmask(SIG_SETMASK, &setup.signal_mask, nullptr);
     execvpe(arguments[0], arguments.data(), variables.data());
     cause = errno;

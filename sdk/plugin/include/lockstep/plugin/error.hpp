@@ -76,7 +76,7 @@ struct ErrorSlot : lks_error {
   }
 
   [[nodiscard]] std::string text() const {
-    return {std::begin(message), std::find(std::begin(message), std::end(message), '\0')};
+    return {std::begin(message), std::ranges::find(message, '\0')};
   }
 };
 

@@ -28,8 +28,7 @@ constexpr std::optional<Signature> parse_signature(std::string_view text) {
   while (!text.empty()) {
     text.remove_prefix(std::min(text.find_first_not_of(' '), text.size()));
     const std::string_view argument = text.substr(0, text.find(','));
-    const auto* word =
-        std::find(kWords.begin(), kWords.end(), argument.substr(0, argument.find(' ')));
+    const auto* word = std::ranges::find(kWords, argument.substr(0, argument.find(' ')));
     if (word == kWords.end() || signature.size == kMaxArguments) return std::nullopt;
     signature.kinds[signature.size++] = static_cast<ArgumentKind>(word - kWords.begin());
     text.remove_prefix(std::min(argument.size() + 1, text.size()));
