@@ -17,8 +17,8 @@ std::unique_ptr<plugin::Request> Communicator::start(plugin::Stream& stream,
     case LKS_REDUCE:
     case LKS_REDUCE_SCATTER:
     case LKS_SHARD_SUM:
-      return std::make_unique<Reduction>(group_, collective, layout_of(collective), scratch_,
-                                         static_cast<Stream&>(stream).host());
+      return start_reduction(group_, collective, layout_of(collective), scratch_,
+                             static_cast<Stream&>(stream).host());
     case LKS_SEND:
     case LKS_RECEIVE:
     case LKS_SEND_RECEIVE: return std::make_unique<Messages>(group_, collective);

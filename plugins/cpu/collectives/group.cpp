@@ -12,7 +12,8 @@ std::size_t Group::bytes_for(int size) {
                                                      size, kMostRanks));
   }
   const auto ranks = static_cast<std::size_t>(size);
-  return sizeof(Header) + ranks * sizeof(Member) + ranks * ranks * sizeof(Pipe);
+  return sizeof(Header) + ranks * sizeof(Member) +
+         ranks * ranks * (sizeof(Pipe) + mailbox_bytes_for(size));
 }
 
 Group::Group(const lks_group& group)
@@ -22,7 +23,8 @@ Group::Group(const lks_group& group)
       segment_(group, bytes_for(group.size)),
       header_(*reinterpret_cast<Header*>(segment_.data())),
       members_(reinterpret_cast<Member*>(&header_ + 1)),
-      pipes_(reinterpret_cast<Pipe*>(members_ + size_)) {}
+      pipes_(reinterpret_cast<Pipe*>(members_ + size_)),
+      mailboxes_(reinterpret_cast<std::byte*>(pipes_ + std::ptrdiff_t{size_} * size_)) {}
 
 Group::~Group() {
   if (getpid() != process_) return;  // A forked child does not speak for the rank.

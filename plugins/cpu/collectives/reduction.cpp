@@ -9,8 +9,166 @@
 namespace lockstep::cpu {
 namespace {
 
-// Above this, reading every rank's whole piece costs more than a second round does.
-constexpr std::size_t kMostDirectBytes = 4096;
+class Reduction : public Rounds {
+ public:
+  Reduction(Group& group, const lks_collective& collective, const TreeLayout& tree,
+            ReductionScratch& scratch)
+      : Rounds(group, collective),
+        layout(tree),
+        inputs(scratch.inputs),
+        terms(scratch.terms),
+        combine(collective.type, collective.reduction),
+        bytes(collective.count * plugin::type_size(collective.type)),
+        output(Pointer(collective.output).as()),
+        root(collective.kind == LKS_REDUCE ? collective.root : -1) {
+    const plugin::Range held = plugin::part_of(layout.shards, group.size(), group.rank());
+    inputs.clear();
+    for (std::int64_t shard = held.begin; shard < held.end; ++shard) {
+      inputs.push_back({{shard, shard + 1}, Pointer(collective.inputs[shard - held.begin]).as()});
+    }
+  }
+
+ protected:
+  [[nodiscard]] bool wants_result(int rank) const { return root < 0 || rank == root; }
+
+  // Combines `size` bytes of each of this rank's subtrees, and puts them `size` bytes apart.
+  void combine_own(std::byte* to, std::size_t offset, std::size_t size) const {
+    for (const auto& [shards, rank, place] : layout.subtrees) {
+      if (rank != group().rank()) continue;
+      const auto leaves =
+          std::span(inputs).subspan(shards.begin - inputs[0].shards.begin, shards.size());
+      combine(to + place * size, leaves, offset, size);
+    }
+  }
+
+  // Sets `terms` to this rank's inputs from `offset` on, between the subtrees that the others have
+  // put at from(rank).
+  template <class From>
+  void gather_terms(std::size_t offset, std::size_t size, const From& from) const {
+    terms.clear();
+    for (const auto& [shards, rank, place] : layout.subtrees) {
+      if (rank != group().rank()) {
+        terms.push_back({shards, from(rank) + place * size});
+      } else if (place == 0) {
+        for (const Term& input : inputs) terms.push_back({input.shards, input.data + offset});
+      }
+    }
+  }
+
+  const TreeLayout& layout;
+  std::vector<Term>& inputs;
+  std::vector<Term>& terms;
+  const Combiner combine;
+  const std::size_t bytes;  // Of the output.
+  std::byte* const output;
+  const int root;  // -1 if every rank gets a result.
+};
+
+class Alone final : public Reduction {
+ public:
+  Alone(Group& group, const lks_collective& collective, const TreeLayout& tree,
+        ReductionScratch& scratch, const plugin::Host& host)
+      : Reduction(group, collective, tree, scratch), host_(host) {}
+
+ private:
+  bool collect() override {
+    spread(host_, static_cast<std::int64_t>(bytes), 2 * kGrain,
+           [this](std::int64_t begin, std::int64_t end) {
+             combine(output + begin, inputs, begin, end - begin);
+           });
+    return true;
+  }
+
+  const plugin::Host& host_;
+};
+
+// For few bytes: each rank combines all of them.
+class InOneRound final : public Reduction {
+ public:
+  static constexpr std::size_t kMostBytes = 4096;
+
+  using Reduction::Reduction;
+
+ private:
+  [[nodiscard]] std::byte* slot_of(int rank) const {
+    return slot(rank, layout.most_places * bytes);
+  }
+
+  void offer() override { combine_own(slot_of(group().rank()), 0, bytes); }
+
+  bool collect() override {
+    if (!wants_result(group().rank())) return true;
+    gather_terms(0, bytes, [this](int rank) { return slot_of(rank); });
+    combine(output, terms, 0, bytes);
+    return true;
+  }
+};
+
+// Each rank combines one share, a piece at a time. One round brings it the terms of a piece and,
+// except in a reduce-scatter, the next hands the result out.
+class InShares final : public Reduction {
+ public:
+  InShares(Group& group, const lks_collective& collective, const TreeLayout& tree,
+           ReductionScratch& scratch)
+      : Reduction(group, collective, tree, scratch),
+        scatters_(collective.kind == LKS_REDUCE_SCATTER),
+        share_(scatters_ ? bytes : (bytes / group.size() / kLine + 1) * kLine),
+        longest_piece_(group.mailbox_bytes() / layout.most_places / kLine * kLine) {}
+
+ private:
+  static constexpr std::size_t kLine = 64;
+
+  struct Piece {
+    std::size_t offset;  // In the inputs.
+    std::size_t size;
+  };
+
+  // The last ranks' shares may be short, or empty.
+  [[nodiscard]] Piece piece_of(int rank) const {
+    const std::size_t end = std::min((rank + 1) * share_, scatters_ ? SIZE_MAX : bytes);
+    const std::size_t offset = std::min(rank * share_ + done_, end);
+    return {offset, std::min(longest_piece_, end - offset)};
+  }
+
+  void offer() override {
+    group().swap_mailboxes();
+    const int self = group().rank();
+    for (int peer = 0; peer < group().size(); ++peer) {
+      if (peer == self) continue;
+      const auto [offset, size] = piece_of(handing_out_ ? self : peer);
+      if (!handing_out_) {
+        combine_own(group().outbox(peer), offset, size);
+      } else if (wants_result(peer) && wants_result(self)) {
+        std::copy_n(output + offset, size, group().outbox(peer));
+      }
+    }
+  }
+
+  bool collect() override {
+    const int self = group().rank();
+    if (!handing_out_) {
+      const auto [offset, size] = piece_of(self);
+      gather_terms(offset, size, [this](int rank) { return group().inbox(rank); });
+      // A rank with no output leaves its result in what will be the outbox for the root.
+      combine(wants_result(self) ? output + (scatters_ ? done_ : offset) : group().inbox(root),
+              terms, 0, size);
+    } else if (wants_result(self)) {
+      for (int peer = 0; peer < group().size(); ++peer) {
+        const auto [offset, size] = piece_of(peer);
+        if (peer != self) std::copy_n(group().inbox(peer), size, output + offset);
+      }
+    }
+    handing_out_ = !handing_out_ && !scatters_;
+    if (!handing_out_) done_ += longest_piece_;
+    return done_ >= share_;
+  }
+
+  const bool scatters_;
+  const std::size_t share_;
+  const std::size_t longest_piece_;
+  std::size_t done_ = 0;  // Of each share.
+  bool handing_out_ = false;
+};
 
 }  // namespace
 
@@ -25,79 +183,17 @@ TreeLayout::TreeLayout(int ranks, int shard_count) : shards(shard_count) {
   }
 }
 
-Reduction::Reduction(Group& group, const lks_collective& collective, const TreeLayout& layout,
-                     ReductionScratch& scratch, const plugin::Host& host)
-    : Rounds(group, collective),
-      layout_(layout),
-      scratch_(scratch),
-      host_(host),
-      combine_(collective.type, collective.reduction),
-      element_(plugin::type_size(collective.type)),
-      bytes_(collective.count * element_),
-      parts_(collective.kind == LKS_REDUCE_SCATTER ? group.size() : 1),
-      in_shares_(parts_ == 1 && group.size() > 2 && bytes_ > kMostDirectBytes),
-      wants_result_(collective.kind != LKS_REDUCE || collective.root == group.rank()),
-      output_(Pointer(collective.output).as()) {
-  const plugin::Range held = plugin::part_of(layout.shards, group.size(), group.rank());
-  scratch_.inputs.clear();
-  for (std::int64_t shard = held.begin; shard < held.end; ++shard) {
-    scratch_.inputs.push_back(
-        {{shard, shard + 1}, Pointer(collective.inputs[shard - held.begin]).as()});
+std::unique_ptr<plugin::Request> start_reduction(Group& group, const lks_collective& collective,
+                                                 const TreeLayout& layout,
+                                                 ReductionScratch& scratch,
+                                                 const plugin::Host& host) {
+  if (group.size() == 1) return std::make_unique<Alone>(group, collective, layout, scratch, host);
+  const std::size_t offered =
+      layout.most_places * collective.count * plugin::type_size(collective.type);
+  if (collective.kind != LKS_REDUCE_SCATTER && offered <= InOneRound::kMostBytes) {
+    return std::make_unique<InOneRound>(group, collective, layout, scratch);
   }
-}
-
-// In bytes, within the current piece.
-plugin::Range Reduction::share_of(int rank) const {
-  const auto element = static_cast<std::int64_t>(element_);
-  const plugin::Range share =
-      plugin::part_of(static_cast<std::int64_t>(piece_) / element, group().size(), rank);
-  return {share.begin * element, share.end * element};
-}
-
-void Reduction::offer() {
-  if (group().size() == 1) return;
-  if (!handing_out_) return offer_subtrees();
-  // The terms still point to the slots of the round before, which nobody can refill before this
-  // one.
-  const plugin::Range share = share_of(group().rank());
-  combine_(slot(group().rank(), piece_), scratch_.offered, share.begin, share.size());
-}
-
-void Reduction::offer_subtrees() {
-  piece_ = std::min(bytes_ - done_, Slot::kBytes / (layout_.most_places * parts_) / 64 * 64);
-  const std::span<const Term> inputs = scratch_.inputs;
-  scratch_.offered.clear();
-  for (const auto& [shards, rank, place] : layout_.subtrees) {
-    std::byte* data = slot(rank, slot_bytes()) + place * piece_;
-    scratch_.offered.push_back({shards, data});
-    if (rank != group().rank()) continue;
-    const auto leaves = inputs.subspan(shards.begin - inputs.front().shards.begin, shards.size());
-    for (std::size_t part = 0; part < parts_; ++part) {
-      combine_(data + part * piece_, leaves, part * bytes_ + done_, piece_);
-    }
-  }
-}
-
-bool Reduction::collect() {
-  if (group().size() == 1) {
-    spread(host_, static_cast<std::int64_t>(bytes_), 2 * kGrain,
-           [this](std::int64_t begin, std::int64_t end) {
-             combine_(output_ + begin, scratch_.inputs, begin, end - begin);
-           });
-    return true;
-  }
-  handing_out_ = in_shares_ && !handing_out_;
-  if (handing_out_) return false;
-  if (wants_result_ && in_shares_) {
-    for (int rank = 0; rank < group().size(); ++rank) {
-      const plugin::Range share = share_of(rank);
-      std::copy_n(slot(rank, piece_), share.size(), output_ + done_ + share.begin);
-    }
-  } else if (wants_result_) {
-    combine_(output_ + done_, scratch_.offered, parts_ > 1 ? group().rank() * piece_ : 0, piece_);
-  }
-  done_ += piece_;
-  return done_ == bytes_;
+  return std::make_unique<InShares>(group, collective, layout, scratch);
 }
 
 }  // namespace lockstep::cpu

@@ -32,7 +32,7 @@ class Rounds : public plugin::Request {
   // Reads the slots of that round. Returns whether it was the last.
   virtual bool collect() { return true; }
 
-  [[nodiscard]] const Group& group() const { return group_; }
+  [[nodiscard]] Group& group() const { return group_; }
 
   // A rank's slot in the current round, in which all ranks reckon with `size` bytes.
   [[nodiscard]] std::byte* slot(int rank, std::size_t size) const {
