@@ -27,6 +27,7 @@ CLI::Option* add_number(CLI::App& app, const std::string& name, Target& target, 
     }
     target = number;
   };
+  // NOLINTNEXTLINE(clang-analyzer-cplusplus.NewDeleteLeaks): it loses track of a std::function.
   return app.add_option_function<std::string>(name, read, help)->type_name("N");
 }
 
