@@ -9,7 +9,7 @@ include(GoogleTest)
 set(LOCKSTEP_TEST_TIMEOUT 300 CACHE STRING "Seconds after which a test counts as hung")
 
 # Tests spend their time in the libraries, and optimising them would only slow the build.
-add_compile_options(-O0)
+add_compile_options(-O0 -Wno-dangling-else)
 
 lockstep_plugin(deferred tests/plugins support/deferred_plugin.cpp)
 target_link_libraries(lockstep_deferred PRIVATE Threads::Threads)
@@ -53,6 +53,7 @@ lockstep_tests(plugin SOURCES sdk/plugin/helper_test.cpp sdk/plugin/types_test.c
 
 lockstep_tests(tensor
   SOURCES
+    plugins/cpu/exit_test.cpp
     plugins/cpu/narrower_vectors.cpp
     plugins/cpu/threads_test.cpp
     sdk/tensor/arithmetic_test.cpp
@@ -72,9 +73,16 @@ lockstep_test_again(Operations.OnAvx2 tensor * TEST_VECTORS=avx2 DNNL_MAX_CPU_IS
 lockstep_test_again(Operations.OnTheBaseline tensor * TEST_VECTORS=baseline DNNL_MAX_CPU_ISA=SSE41)
 
 lockstep_tests(job
-  SOURCES sdk/job/collectives_test.cpp sdk/job/faults_test.cpp sdk/job/safetensors_test.cpp
+  SOURCES
+    sdk/job/collectives_test.cpp
+    sdk/job/faults_test.cpp
+    sdk/job/safetensors_test.cpp
+    sdk/job/waiting_test.cpp
   LIBRARIES Lockstep::lockstep nlohmann_json::nlohmann_json
   NEEDS lockstep)
+set(test_plugins LOCKSTEP_PLUGIN_PATH=${CMAKE_CURRENT_BINARY_DIR}/plugins)
+lockstep_test_again(Collectives.OfABackendThatHasNone job *MoveEvery*/3:*ShardSum*/3:*Sends*/3
+  ${test_plugins} LOCKSTEP_BACKEND=deferred)
 
 lockstep_tests(train
   SOURCES sdk/train/layers_test.cpp sdk/train/trainer_test.cpp

@@ -66,10 +66,9 @@ Placement read_placement() {
 
 }  // namespace
 
-std::string Value::word() const {
-  std::string lower = text;
-  for (char& letter : lower) letter = shift_case(letter, 'A', 'a');
-  return lower;
+std::string lower_case(std::string text) {
+  for (char& letter : text) letter = shift_case(letter, 'A', 'a');
+  return text;
 }
 
 std::int64_t Value::integer(std::int64_t lowest, std::int64_t highest) const {

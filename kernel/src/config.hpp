@@ -13,13 +13,15 @@
 
 namespace lockstep::detail {
 
+[[nodiscard]] std::string lower_case(std::string text);
+
 // A setting as text. Each reader throws ErrorCode::invalid_setting, naming the source.
 struct Value {
   std::string key;
   std::string text;    // Without the spaces around it.
   std::string source;  // "the code", or a variable's name.
 
-  [[nodiscard]] std::string word() const;  // In lower case.
+  [[nodiscard]] std::string word() const { return lower_case(text); }
   [[nodiscard]] std::int64_t integer(std::int64_t lowest, std::int64_t highest) const;
   [[nodiscard]] std::uint64_t natural() const;
   [[nodiscard]] double real() const;

@@ -9,9 +9,9 @@
 #include <string>
 #include <string_view>
 
+#include <lockstep/detail/backend.hpp>
 #include <lockstep/detail/task.hpp>
 #include <lockstep/plugin/abi.h>
-#include <lockstep/plugin/error.hpp>
 #include <lockstep/settings.hpp>
 
 #include "config.hpp"
@@ -22,16 +22,6 @@ namespace lockstep::detail {
 class ParallelLoops;
 
 inline constexpr std::size_t kStreamCount = 4;
-
-// Calls an entry of the ABI whose last parameter is the error, and throws that error.
-template <class Entry, class... Arguments>
-void call(std::string_view context, Entry entry, Arguments... arguments) {
-  plugin::ErrorSlot error;
-  if (const lks_status status = entry(arguments..., &error); status != LKS_OK) {
-    error.code = status;
-    throw Error(error, context);
-  }
-}
 
 class Device {
  public:

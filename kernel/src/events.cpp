@@ -93,6 +93,7 @@ void Event::offer(Entry& entry, const std::any& payload) const {
     const std::uint64_t call = ++entry.calls;
     if (!listener.filter || listener.filter(call)) listener.function(payload);
   } catch (...) {
+    if (listener.name.empty()) throw;
     const Error cause = as_error(std::current_exception());
     std::throw_with_nested(Error(
         cause.code(),

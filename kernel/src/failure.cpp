@@ -1,6 +1,7 @@
 #include "failure.hpp"
 
 #include <algorithm>
+#include <utility>
 
 namespace lockstep::detail {
 namespace {
@@ -41,7 +42,13 @@ FailurePtr FailureLog::record(const std::string& instruction, const std::excepti
   if (failures_.size() == kCapacity) {
     std::erase_if(failures_, [](const FailurePtr& earlier) { return earlier->seen.load(); });
   }
-  if (failures_.size() < kCapacity) failures_.push_back(failure);
+  if (failures_.size() < kCapacity) {
+    failures_.push_back(failure);
+  } else {
+    if (!unlisted_) unlisted_ = std::make_shared<std::atomic<std::size_t>>(0);
+    failure->unlisted = unlisted_;
+    ++*unlisted_;
+  }
   return failure;
 }
 
@@ -50,6 +57,11 @@ std::vector<FailurePtr> FailureLog::take_unseen() {
   std::vector<FailurePtr> unseen;
   for (const FailurePtr& failure : failures_) {
     if (!failure->seen.exchange(true)) unseen.push_back(failure);
+  }
+  if (const auto unlisted = std::exchange(unlisted_, nullptr); unlisted && *unlisted > 0) {
+    const Error rest(ErrorCode::failed, std::to_string(*unlisted) + " more, too many to keep");
+    unseen.push_back(
+        std::make_shared<Failure>(InstructionError("others", std::make_exception_ptr(rest))));
   }
   return unseen;
 }

@@ -17,13 +17,14 @@ struct Failure {
   explicit Failure(InstructionError what) : error(std::move(what)) {}
 
   [[noreturn]] void raise() {
-    seen = true;
+    if (!seen.exchange(true) && unlisted) --*unlisted;
     // NOLINTNEXTLINE(*-throw-by-value-catch-by-reference,*-exception-copy-constructor-throws)
     throw error;  // Each waiter gets its own copy.
   }
 
   const InstructionError error;
   std::atomic<bool> seen{false};
+  std::shared_ptr<std::atomic<std::size_t>> unlisted;  // Counts it, if the log was full.
 };
 
 using FailurePtr = std::shared_ptr<Failure>;
@@ -63,7 +64,8 @@ class FailureLog {
   static constexpr std::size_t kCapacity = 64;
 
   std::mutex mutex_;
-  std::vector<FailurePtr> failures_;  // Guarded by mutex_.
+  std::vector<FailurePtr> failures_;                    // Guarded by mutex_.
+  std::shared_ptr<std::atomic<std::size_t>> unlisted_;  // Likewise.
 };
 
 }  // namespace lockstep::detail

@@ -48,8 +48,9 @@ std::map<std::string, fs::path> list_plugins(const std::vector<fs::path>& folder
     for (const auto& entry : fs::directory_iterator(folder, unreadable)) {
       const std::string file = entry.path().filename();
       if (!file.starts_with(kPrefix) || !file.ends_with(kSuffix)) continue;
-      found.emplace(file.substr(kPrefix.size(), file.size() - kPrefix.size() - kSuffix.size()),
-                    entry.path());
+      found.emplace(
+          lower_case(file.substr(kPrefix.size(), file.size() - kPrefix.size() - kSuffix.size())),
+          entry.path());
     }
   }
   return found;

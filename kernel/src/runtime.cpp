@@ -13,7 +13,7 @@ namespace {
 
 bool needs_staging(const Runtime& runtime, const Instruction& instruction) {
   for (const Use& use : instruction.uses) check_owner(runtime, instruction.name, *use.buffer);
-  return instruction.lane == Lane::host && !Internals::core(runtime).device.host_addressable();
+  return instruction.on_host && !Internals::core(runtime).device.host_addressable();
 }
 
 void wait_for(const Runtime& runtime, const Buffer& buffer, bool selective) {
@@ -68,6 +68,18 @@ void await(const Runtime& runtime, std::span<const Use> uses,
 }
 
 void keep_pace(const Runtime& runtime, const Buffer& buffer) { wait_for(runtime, buffer, false); }
+
+const lks_backend& backend_of(const Runtime& runtime) noexcept {
+  return Internals::core(runtime).device.backend();
+}
+
+lks_stream* stream_of(const Runtime& runtime, Lane lane) noexcept {
+  return Internals::core(runtime).device.stream(lane);
+}
+
+lks_buffer place_of(const Buffer& buffer) noexcept {
+  return {Internals::allocation(buffer)->block.memory, buffer.offset()};
+}
 
 lks_device* device_of(const Runtime& runtime) noexcept {
   return Internals::core(runtime).device.handle();

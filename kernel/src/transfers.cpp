@@ -58,6 +58,7 @@ void run_staged(const Runtime& runtime, const Instruction& instruction,
   };
   std::vector<Region> regions;
   for (const Use& use : instruction.uses) {
+    if (use.access == Access::order) continue;
     Buffer merged = *use.buffer;
     for (auto region = regions.begin(); region != regions.end();) {
       if (region->device == merged || region->device.overlaps(merged)) {
@@ -78,6 +79,10 @@ void run_staged(const Runtime& runtime, const Instruction& instruction,
   copies.reserve(instruction.uses.size());
   for (const Use& use : instruction.uses) {
     const Buffer& buffer = *use.buffer;
+    if (use.access == Access::order) {
+      uses.push_back(use);
+      continue;
+    }
     const auto region = std::ranges::find_if(regions, [&](const Region& candidate) {
       return candidate.device == buffer || candidate.device.overlaps(buffer);
     });
@@ -86,10 +91,10 @@ void run_staged(const Runtime& runtime, const Instruction& instruction,
     uses.push_back({&copy, use.access});
     if (use.access != Access::write) transfer(runtime, instruction.name, copy, buffer);
   }
-  run({instruction.name, Lane::host, uses, instruction.task});
+  run({instruction.name, instruction.lane, uses, instruction.task, true});
   for (std::size_t i = 0; i < uses.size(); ++i) {
-    if (changes(uses[i].access))
-      transfer(runtime, instruction.name, *instruction.uses[i].buffer, copies[i]);
+    if (uses[i].access == Access::read || uses[i].access == Access::order) continue;
+    transfer(runtime, instruction.name, *instruction.uses[i].buffer, *uses[i].buffer);
   }
 }
 

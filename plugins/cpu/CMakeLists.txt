@@ -7,6 +7,7 @@ find_library(DNNL_LIBRARY dnnl REQUIRED)
 
 lockstep_plugin(cpu lib/lockstep
   device.cpp
+  memory_limit.cpp
   plugin.cpp
   collectives/combine.cpp
   collectives/communicator.cpp
@@ -20,6 +21,7 @@ lockstep_plugin(cpu lib/lockstep
   operations/loss.cpp
   operations/matmul.cpp
   operations/movement.cpp
+  operations/onednn.cpp
   operations/optimizers.cpp
   operations/random.cpp
   operations/reductions.cpp)

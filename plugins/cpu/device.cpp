@@ -1,7 +1,8 @@
 #include "device.hpp"
 
+#include <fmt/core.h>
+#include <malloc.h>
 #include <sys/mman.h>
-#include <sys/sysinfo.h>
 
 #include <cstdlib>
 #include <cstring>
@@ -36,24 +37,30 @@ void Stream::copy(lks_buffer to, lks_buffer from, std::uint64_t bytes) {
 }
 
 void Device::describe(const plugin::Host& /*host*/, int /*index*/, lks_device_info& info) {
-  struct sysinfo system{};
-  if (sysinfo(&system) != 0) throw plugin::Error(LKS_FAILED, "cannot read the size of the memory");
   info.flags = LKS_DEVICE_HOST_ADDRESSABLE;
   plugin::copy_text(info.name, "the host");
-  info.memory_bytes = std::uint64_t{system.totalram} * system.mem_unit;
-  // Linux may promise more than this, and then kill the process that touches it.
-  info.largest_allocation = info.memory_bytes + std::uint64_t{system.totalswap} * system.mem_unit;
+  info.memory_bytes = info.largest_allocation = memory_limit();
   info.alignment = kAlignment;
 }
 
 void* Device::allocate_staging(std::uint64_t bytes) {
+  // Linux would promise more, and then kill the process that touches it.
+  if (used_ + bytes > limit_) {
+    throw plugin::Error(
+        LKS_OUT_OF_MEMORY,
+        fmt::format("out of host memory: {} of {} bytes are in use", used_.load(), limit_));
+  }
   const bool huge = bytes >= 2 * kHugePage;
   void* address = nullptr;
   if (posix_memalign(&address, huge ? kHugePage : kAlignment, bytes) != 0) throw std::bad_alloc();
   if (huge) madvise(address, bytes, MADV_HUGEPAGE);
+  used_ += malloc_usable_size(address);
   return address;
 }
 
-void Device::free_staging(void* address) noexcept { std::free(address); }
+void Device::free_staging(void* address) noexcept {
+  used_ -= malloc_usable_size(address);
+  std::free(address);
+}
 
 }  // namespace lockstep::cpu

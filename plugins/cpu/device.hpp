@@ -2,11 +2,14 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
 
 #include <lockstep/plugin/backend.hpp>
+
+#include "memory_limit.hpp"
 
 namespace lockstep::cpu {
 
@@ -79,6 +82,8 @@ class Device final : public plugin::Device {
 
  private:
   plugin::Host host_;
+  const std::uint64_t limit_ = memory_limit();
+  std::atomic<std::uint64_t> used_{0};
 };
 
 }  // namespace lockstep::cpu

@@ -3,7 +3,10 @@ find_package(nlohmann_json 3.10 REQUIRED)
 
 lockstep_library(job
   src/atomic_file.cpp
+  src/channel.cpp
   src/communicator.cpp
+  src/exchanges.cpp
+  src/health.cpp
   src/join.cpp
   src/membership.cpp
   src/safetensors.cpp

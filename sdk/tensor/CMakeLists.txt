@@ -3,6 +3,7 @@ lockstep_library(tensor
   src/checks.cpp
   src/creation.cpp
   src/learning.cpp
+  src/native.cpp
   src/operation.cpp
   src/shape.cpp
   src/standard.cpp

@@ -42,7 +42,7 @@ TEST_F(Installed, TheReferenceJobRunsFromTheMovedTree) {
 }
 
 TEST_F(Installed, HeadersIncludeNoOtherLibrary) {
-  const std::regex foreign("#include <(boost|tbb|oneapi|fmt|nlohmann|hwy|dnnl|cuda|hip)");
+  const std::regex foreign("#include <(boost|tbb|oneapi|fmt|nlohmann|hwy|dnnl)");
   int headers = 0;
   for (const auto& entry : fs::recursive_directory_iterator(tree / "include")) {
     if (!entry.is_regular_file()) continue;

@@ -81,5 +81,21 @@ TEST_P(Failure, ThatNobodyAwaitedIsLoggedByTheDestructor) {
                       {"lockstep: error: instruction \"first\" failed: no luck", "\"second\""}));
 }
 
+TEST_P(Failure, BeyondWhatTheLogKeepsIsStillReported) {
+  std::vector<Buffer> buffers(100);
+  for (Buffer& buffer : buffers) fail_writing(buffer = env.allocate(4));
+  const Buffer all_done = env.allocate(0);
+  for (const Buffer& buffer : buffers)
+    env.submit("after", writes(buffer.slice(0, 0)), writes(all_done), [](auto...) {});
+  env.wait(all_done);
+  const Buffer last = env.allocate(4);
+  env.submit("last", reads(all_done), writes(last),
+             [](auto...) { throw std::domain_error("no luck"); });
+  env.submit("after", writes(last), writes(all_done), [](auto...) {});
+  env.wait(all_done);
+  for (const Buffer& buffer : buffers) EXPECT_ERROR(env.wait(buffer), failed, "broken");
+  EXPECT_ERROR(env.close(), failed, "1 more");
+}
+
 }  // namespace
 }  // namespace lockstep::test

@@ -130,5 +130,16 @@ TEST(Wrap, NeedsABackendThatCan) {
   EXPECT_ERROR(env.wrap(&mine, 4), unsupported, "deferred");
 }
 
+TEST(Cache, AllBuffersTogetherStayWithinTheHostsMemory) {
+  const Env env(on("cpu"));
+  std::vector<Buffer> buffers;
+  const auto fill_up = [&] {
+    while (buffers.size() < 5) buffers.push_back(env.allocate(env.device().memory_bytes / 4));
+  };
+  EXPECT_ERROR(fill_up(), out_of_memory, "out of host memory");
+  buffers.clear();
+  EXPECT_EQ(numbers_in(holding(env, {1})), Numbers{1});
+}
+
 }  // namespace
 }  // namespace lockstep::test

@@ -1,6 +1,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <cfenv>
 #include <memory>
 #include <numeric>
 #include <thread>
@@ -186,6 +187,17 @@ TEST(Window, ASlowInstructionHoldsUpNoUnrelatedOnes) {
   EXPECT_EQ(numbers_in(x), Numbers{5000});
   gate.open();
   env.wait();
+}
+
+TEST(Threads, TheFloatingPointModeOfTheUserReachesNoInstruction) {
+  std::fesetround(FE_UPWARD);
+  Env env(on("cpu"));
+  const auto check = [] { EXPECT_EQ(std::fegetround(), FE_TONEAREST); };
+  for (int i = 0; i < 100; ++i) env.submit("check", check);
+  env.close();
+  env.submit("check", check);
+  EXPECT_EQ(std::fegetround(), FE_UPWARD);
+  std::fesetround(FE_TONEAREST);
 }
 
 }  // namespace

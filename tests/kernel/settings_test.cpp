@@ -77,9 +77,9 @@ TEST(Settings, APluginsOptionsAreCheckedAndReachIt) {
 TEST(Settings, TheDeviceFollowsTheLocalRank) {
   const ScopedVariable size("LOCKSTEP_WORLD_SIZE", "4");
   const ScopedVariable rank("LOCKSTEP_RANK", "3");
-  EXPECT_STREQ(Env(on("deferred")).device().name, "deferred device 1");
+  EXPECT_EQ(Env(on("deferred")).device().uuid[0], 1);
   const ScopedVariable device("LOCKSTEP_DEVICE", "0");
-  EXPECT_STREQ(Env(on("deferred")).device().name, "deferred device 0");
+  EXPECT_EQ(Env(on("deferred")).device().uuid[0], 0);
 }
 
 TEST(DefaultThreads, FollowTheAffinityMask) {

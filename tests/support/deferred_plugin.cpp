@@ -1,5 +1,5 @@
-// A backend with the required parts alone, that behaves as a GPU does: each stream is a thread that
-// gets to its work late, and the host cannot address the memory. Its options inject faults.
+// A backend with little but the required parts, that behaves as a GPU does: each stream is a thread
+// that gets to its work late, and the host cannot address the memory. Its options inject faults.
 #include <unistd.h>
 
 #include <array>
@@ -16,6 +16,8 @@
 #include <vector>
 
 #include <lockstep/plugin/backend.hpp>
+#include <lockstep/plugin/operation.hpp>
+#include <lockstep/plugin/types.hpp>
 
 namespace {
 
@@ -46,7 +48,8 @@ struct Event : plugin::Event {
 class Stream : public plugin::Stream {
  public:
   Stream(const plugin::Host& host, int role)
-      : fault_(host.option("fault")),
+      : host_(host),
+        fault_(host.option("fault")),
         faulty_copy_(std::stoi(std::string(host.option("faulty_copy")))),
         delays_(role) {}
   Stream(const Stream&) = delete;
@@ -56,6 +59,8 @@ class Stream : public plugin::Stream {
     enqueue(nullptr);
     thread_.join();
   }
+
+  [[nodiscard]] const plugin::Host& host() const { return host_; }
 
   void upload(lks_buffer to, const void* from, std::uint64_t bytes) override {
     enqueue([=] { std::memcpy(address_of(to), from, bytes); });
@@ -112,6 +117,7 @@ class Stream : public plugin::Stream {
     }
   }
 
+  const plugin::Host host_;
   const std::string fault_;
   const int faulty_copy_;
   int copies_ = 0;
@@ -129,7 +135,8 @@ class Device : public plugin::Device {
 
   static void describe(const plugin::Host& host, int index, lks_device_info& info) {
     info.flags = LKS_DEVICE_ASYNCHRONOUS | LKS_DEVICE_ACCELERATOR;
-    plugin::copy_text(info.name, "deferred device " + std::to_string(index));
+    plugin::copy_text(info.name, "deferred device");
+    info.uuid[0] = static_cast<std::uint8_t>(index);
     info.memory_bytes = info.largest_allocation = capacity(host);
     info.alignment = 16;
   }
@@ -166,6 +173,26 @@ class Device : public plugin::Device {
   std::atomic<std::uint64_t> used_{0};
 };
 
+// Succeeds only if `count` threads of the host's pool are inside one loop at once.
+void meet(Stream& stream, lks_type /*type*/, lks_buffer /*y*/, std::int64_t count) {
+  std::atomic<std::int64_t> present{0};
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::minutes(1);
+  stream.host().parallel_for(count, [&](std::uint64_t) {
+    for (++present; present < count; std::this_thread::yield()) {
+      if (std::chrono::steady_clock::now() > deadline) throw plugin::Error(LKS_TIMEOUT, "alone");
+    }
+  });
+}
+
+constexpr std::array kOwn{
+    plugin::operation<meet>("deferred.meet", "write y, int count", plugin::kAllTypes)};
+constexpr auto kList = plugin::list_of(kOwn);
+constexpr lks_operations kOperations{sizeof(lks_operations), kList.data()};
+
+const void* extension(const char* name) {
+  return std::string_view(name) == LKS_EXTENSION_OPERATIONS ? &kOperations : nullptr;
+}
+
 constexpr lks_option kMemory{sizeof(lks_option), LKS_OPTION_INTEGER, "memory", "1073741824",
                              "Bytes"};
 constexpr lks_option kFaultyCopy{sizeof(lks_option), LKS_OPTION_INTEGER, "faulty_copy", "0",
@@ -182,7 +209,7 @@ constexpr lks_plugin kPlugin{sizeof(lks_plugin),
                              "An asynchronous device for tests",
                              kOptions.data(),
                              &plugin::kBackend<Device>,
-                             nullptr};
+                             extension};
 
 }  // namespace
 

@@ -117,6 +117,8 @@ TEST(Run, WrongUsageIsNamed) {
   const std::string lockstep = BUILD_FOLDER "/bin/lockstep";
   const std::vector<std::pair<Command, std::string>> cases{
       {{lockstep}, "subcommand"},
+      {{lockstep, "rnu"}, "no subcommand \"rnu\""},
+      {launch(1, {"true"}, {"--grace", "nan"}), "--grace"},
       {launch(0, {"true"}), "-n"},
       {launch(2, {}), "needs a command"},
       {{lockstep, "run", "-n", "2", "true"}, "after --"},
@@ -127,6 +129,28 @@ TEST(Run, WrongUsageIsNamed) {
     EXPECT_STATUS(outcome, 2);
     EXPECT_TRUE(has_all(outcome.err, {cause}));
   }
+}
+
+TEST(Run, CtrlCEndsAShellsLoopOfJobs) {
+  const TemporaryFolder folder;
+  write_file(folder / "loop", "for i in 1 2; do " BUILD_FOLDER
+                              "/bin/lockstep run -n 2 -- sh -c "
+                              "'touch \"$FLAG\"; exec sleep 1000'; done");
+  const Outcome outcome =
+      run({"sh", "-c", R"({ until [ -e "$FLAG" ]; do sleep 0.01; done; printf '\003'; } |
+                                              script -qec 'exec bash "$LOOP"' /dev/null)"},
+          {{"FLAG", folder / "flag"}, {"LOOP", folder / "loop"}});
+  EXPECT_STATUS(outcome, 128 + SIGINT);
+}
+
+TEST(Run, RaisesItsLimitOfOpenFilesOrSaysThatItCannot) {
+  const auto under = [](const std::string& limit) {
+    return run(
+        {"sh", "-c",
+         "ulimit " + limit + " 32; " BUILD_FOLDER "/bin/lockstep run -n 26 -- sh -c 'ulimit -n'"});
+  };
+  EXPECT_TRUE(has_all(under("-Sn").out, {"90\n"}));
+  EXPECT_TRUE(has_all(under("-n").err, {"26 ranks need 90 open files"}));
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cmath>
 #include <exception>
 #include <string_view>
 
@@ -39,7 +40,11 @@ int dispatch(int argc, char** argv) {
   char** const end = argv + argc;
   char** const dashes = std::find(argv, end, std::string_view("--"));
   try {
+    if (argc > 1 && argv[1][0] != '-' && argv[1] != run_command.get_name()) {
+      throw CLI::ValidationError(fmt::format("there is no subcommand \"{}\"", argv[1]));
+    }
     app.parse(static_cast<int>(dashes - argv), argv);
+    if (std::isnan(grace)) throw CLI::ValidationError("--grace is not a number");
     if (const auto extras = run_command.remaining();
         !extras.empty() && extras.front().starts_with('-')) {
       throw CLI::ValidationError(fmt::format("run has no option {}", extras.front()));

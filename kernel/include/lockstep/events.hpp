@@ -22,7 +22,7 @@ using Filter = std::function<bool(std::uint64_t call)>;
 [[nodiscard]] Filter once(std::uint64_t n);
 
 struct Listener {
-  std::string name;  // Shown in errors, and the key of its saved state.
+  std::string name;  // The key of its saved state. Unless empty, it is added to errors.
   std::function<void(const std::any& payload)> function;
   Filter filter{};  // Empty for every call.
   int order = 0;    // Lower runs first; equals run in the order in which they were added.

@@ -3,9 +3,8 @@
 #include <algorithm>
 
 namespace lockstep::detail {
-namespace {
 
-Tickets dependencies_of(const Node& node) {
+Tickets DeviceQueues::dependencies_of(const Node& node) noexcept {
   Tickets after{};
   for (const Binding& binding : node.bindings) {
     const Allocation& allocation = *binding.allocation;
@@ -16,8 +15,6 @@ Tickets dependencies_of(const Node& node) {
   }
   return after;
 }
-
-}  // namespace
 
 DeviceQueues::~DeviceQueues() {
   if (device_.abandoned()) return;

@@ -32,6 +32,10 @@ class DeviceQueues {
   // Makes the node's stream wait for what the node depends on. Throws if the device is unusable.
   void begin(const Node& node);
 
+  // What a node that is not yet in flight follows, and whether all that has completed.
+  [[nodiscard]] static Tickets dependencies_of(const Node& node) noexcept;
+  [[nodiscard]] bool has_passed(const Tickets& tickets) const noexcept;
+
   // Whether the writers of all that the node reads have completed, so that their marks are final.
   [[nodiscard]] bool inputs_settled(const Node& node) const noexcept;
 
@@ -67,7 +71,6 @@ class DeviceQueues {
   };
 
   [[nodiscard]] Queue& queue(Lane lane) { return queues_[static_cast<std::size_t>(lane)]; }
-  [[nodiscard]] bool has_passed(const Tickets& tickets) const noexcept;
   [[nodiscard]] lks_event* record_event(Lane lane);
 
   Device& device_;

@@ -26,29 +26,32 @@ void Executor::publish_any(Node* node) noexcept {
 Node* Executor::run(Node& node) noexcept {
   const InsideInstruction inside;
   if (node.asynchronous) return issue(node);
-  static_cast<void>(step(node, true));
+  static_cast<void>(step(node, true, nullptr));
   node.mark_outputs();
   return complete(node);
 }
 
 FailurePtr Executor::run_awaited(Node& node) noexcept {
   const InsideInstruction inside;
-  static_cast<void>(step(node, true));
+  static_cast<void>(step(node, true, nullptr));
   node.mark_outputs();
   FailurePtr failure = node.failure;
   publish_any(complete(node));
   return failure;
 }
 
-// Takes one step of the node's task, unless it must be skipped. A failure counts as done.
-Progress Executor::step(Node& node, bool first) noexcept {
+// Takes one step of the node's task, unless it must be skipped. A failure counts as done. `after`
+// is given for a collective on an asynchronous device.
+Progress Executor::step(Node& node, bool first, const Tickets* after) noexcept {
   try {
     FailurePtr reason = dropping_ ? dropped_ : nullptr;
     if (first && !reason) {
       if (node.asynchronous) queues_.begin(node);
       if (!node.asynchronous || queues_.inputs_settled(node)) reason = node.failed_input();
     }
-    if (!reason) return node.task->step({node.bindings, device_.stream(node.lane)});
+    const bool settled = after != nullptr ? queues_.has_passed(*after) : !node.asynchronous;
+    if (!reason && settled && after != nullptr) reason = node.failed_input();
+    if (!reason) return node.task->step({node.bindings, device_.stream(node.lane), settled});
     fail(node, std::move(reason));
   } catch (...) {
     fail(node, failures_.record(node.name, std::current_exception()));
@@ -66,7 +69,7 @@ void Executor::fail(Node& node, FailurePtr failure) noexcept {
 
 Node* Executor::issue(Node& node) noexcept {
   std::unique_lock lock(queues_.stream_lock(node.lane));
-  static_cast<void>(step(node, true));
+  static_cast<void>(step(node, true, nullptr));
   DeviceQueues::Flight& flight = queues_.end(node);
   lock.unlock();
   // The successors of a failed node stay blocked until it completes, when its marks are final.
@@ -116,7 +119,8 @@ Node* Executor::release(EdgeList& successors) noexcept {
 Progress Executor::advance(Exchange& exchange) noexcept {
   Node& node = *exchange.node;
   const bool first = !std::exchange(exchange.begun, true);
-  Progress progress = step(node, first);
+  if (first && node.asynchronous) exchange.after = DeviceQueues::dependencies_of(node);
+  Progress progress = step(node, first, node.asynchronous ? &exchange.after : nullptr);
   if (!node.asynchronous) {
     if (progress != Progress::done) return progress;
     node.mark_outputs();

@@ -65,9 +65,10 @@ class Executor {
     Node* node;
     DeviceQueues::Flight* flight = nullptr;
     bool begun = false;
+    Tickets after{};
   };
 
-  [[nodiscard]] Progress step(Node& node, bool first) noexcept;
+  [[nodiscard]] Progress step(Node& node, bool first, const Tickets* after) noexcept;
   void fail(Node& node, FailurePtr failure) noexcept;
   [[nodiscard]] Progress advance(Exchange& exchange) noexcept;
   [[nodiscard]] Node* issue(Node& node) noexcept;

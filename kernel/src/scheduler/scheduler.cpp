@@ -13,6 +13,9 @@ namespace {
 // How long the service thread holds back after a visit.
 constexpr std::chrono::milliseconds kGrace{1};
 
+// How long it leaves the polling to a visitor before it looks whether that still polls.
+constexpr std::chrono::milliseconds kNeglect{10};
+
 // How many successors a worker runs in a row before it looks at older work.
 constexpr int kLongestRun = 256;
 
@@ -62,7 +65,7 @@ void Scheduler::submit(const Instruction& instruction) {
 
   std::unique_lock turn(turn_, std::defer_lock);
   if (stopped_ || !device_.host_addressable()) turn.lock();
-  Node& node = enter(instruction, instruction.lane != Lane::host && device_.asynchronous());
+  Node& node = enter(instruction, !instruction.on_host && device_.asynchronous());
   if (node.blockers.fetch_sub(1) == 1) {
     // Issuing to a device takes less time than handing the node to another thread would.
     const bool issue = node.asynchronous && node.lane != Lane::communication;
@@ -124,6 +127,8 @@ bool Scheduler::work(std::size_t& cursor) noexcept {
 
 void Scheduler::serve() noexcept {
   std::uint32_t seen = 0;  // The visits that had ended when this thread last held back.
+  std::uint32_t polls_seen = 0;
+  const DefaultFloatMode mode;
   Backoff backoff;
   while (!stopped_) {
     const std::uint32_t ended = visits_ended_;
@@ -136,9 +141,13 @@ void Scheduler::serve() noexcept {
       continue;
     }
     if (!attended) workers_.open_standby();
-    if (attended || !executor_.needs_polling()) {
+    // A visitor that is deep in one long instruction does not poll.
+    const std::uint32_t polls = visitors_polls_.load(std::memory_order_relaxed);
+    const bool covered = std::exchange(polls_seen, polls) != polls && attended;
+    if (covered || !executor_.needs_polling()) {
       const auto ticket = poller_.ticket();
-      if (unchanged() && (attended || !executor_.needs_polling())) poller_.sleep(ticket);
+      if (unchanged() && covered) poller_.sleep(ticket, kNeglect);
+      if (unchanged() && !covered && !executor_.needs_polling()) poller_.sleep(ticket);
       // A ring in the middle of a visit is for work that the visitor polls itself.
       if (attended) seen = ended - 1;
       backoff.reset();

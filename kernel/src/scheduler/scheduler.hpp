@@ -84,6 +84,7 @@ class Scheduler final : WorkSource {
 
   alignas(64) std::atomic<std::uint32_t> visits_begun_{0};
   std::atomic<std::uint32_t> visits_ended_{0};
+  std::atomic<std::uint32_t> visitors_polls_{0};  // Only its changes matter.
   std::atomic<std::size_t> visitors_cursor_{0};
 
   Window window_;

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "scheduler/backoff.hpp"
+#include "scheduler/float_mode.hpp"
 #include "scheduler/scheduler.hpp"
 
 namespace lockstep::detail {
@@ -64,6 +65,8 @@ class Scheduler::Visit {
 
   // False if there was nothing to do.
   bool help() {
+    auto& polls = scheduler_.visitors_polls_;
+    polls.store(polls.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
     const bool polled = scheduler_.executor_.poll();
     if (could_compute()) {
       seated_ = seated_ || scheduler_.workers_.take_seat();
@@ -145,6 +148,7 @@ class Scheduler::Visit {
     scheduler_.poller_.ring();
   }
 
+  const DefaultFloatMode mode_;
   Scheduler& scheduler_;
   SlotMask wanted_;
   const NodeId horizon_;

@@ -1,6 +1,7 @@
 #include "scheduler/workers.hpp"
 
 #include "scheduler/backoff.hpp"
+#include "scheduler/float_mode.hpp"
 
 namespace lockstep::detail {
 
@@ -32,6 +33,7 @@ void Workers::recruit() noexcept {
 // Lingers after the work has run out, because enqueuing a task costs more than many instructions.
 void Workers::serve() noexcept {
   const auto too_many = [this](Seats seats) { return seats.workers > worker_limit(); };
+  const DefaultFloatMode mode;
   std::size_t cursor = 0;
   bool searching = true;
   bool has_seat = true;

@@ -1,5 +1,7 @@
 #include "collectives/communicator.hpp"
 
+#include <fmt/core.h>
+
 #include "collectives/messages.hpp"
 #include "collectives/movement.hpp"
 
@@ -23,6 +25,14 @@ std::unique_ptr<plugin::Request> Communicator::start(plugin::Stream& stream,
     case LKS_RECEIVE:
     case LKS_SEND_RECEIVE: return std::make_unique<Messages>(group_, collective);
     default: throw plugin::Error(LKS_UNSUPPORTED, "the cpu backend does not know this collective");
+  }
+}
+
+void Communicator::check() {
+  if (group_.has_failed()) group_.throw_first_cause();
+  for (int rank = 0; rank < group_.size(); ++rank) {
+    if (group_.is_alive(rank) || group_.has_left(rank)) continue;
+    group_.raise({LKS_PEER_FAILED, fmt::format("rank {} died", rank), rank});
   }
 }
 

@@ -23,6 +23,7 @@ class Communicator final : public plugin::Communicator {
   void abort(const char* cause) noexcept override {
     group_.fail(LKS_ABORTED, cause, group_.rank());
   }
+  void check() override;
 
  private:
   [[nodiscard]] const TreeLayout& layout_of(const lks_collective& collective);

@@ -63,6 +63,9 @@ bool Watch::is_due(const Group& group) {
   if (!std::exchange(stalled_, true)) since_ = looked_ = now;
   if (now - looked_ < std::min<std::chrono::duration<double>>(kInterval, group.timeout()))
     return false;
+  // While this rank was itself stopped, as by Ctrl-Z, its peers may have been too.
+  constexpr std::chrono::milliseconds kLongestCounted{250};
+  if (now - looked_ > kLongestCounted) since_ += now - looked_ - kLongestCounted;
   looked_ = now;
   return true;
 }
@@ -80,7 +83,7 @@ std::optional<plugin::Error> Watch::verdict(const Group& group, int peer,
   if (!alive) return error(LKS_PEER_FAILED, "died");
   if (looked_ - since_ < group.timeout()) return std::nullopt;
   return error(LKS_TIMEOUT, fmt::format("did not answer for {:g} s", group.timeout().count()),
-               ". If it is only slow, raise LOCKSTEP_TIMEOUT.");
+               ". It may be waiting in another call. If it is only slow, raise LOCKSTEP_TIMEOUT.");
 }
 
 }  // namespace lockstep::cpu

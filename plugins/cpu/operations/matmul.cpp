@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <array>
 
+#include "operations/onednn.hpp"
 #include "operations/operations.hpp"
 
 namespace lockstep::cpu {
@@ -59,6 +60,7 @@ void matmul(Stream& stream, lks_type /*type*/, Pointer c, Pointer a, Pointer b, 
     std::fill_n(c.as<float>(), m * n, 0.0F);
     return;
   }
+  prepare_onednn();
   const Tile tile = tile_of(m, n, k);
   const int64_t across = divide_up(n, tile.columns);
   stream.host().parallel_for(divide_up(m, tile.rows) * across, [&](std::uint64_t index) {

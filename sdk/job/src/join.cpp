@@ -1,7 +1,10 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <map>
+#include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 
 #include <lockstep/communicator.hpp>
@@ -15,49 +18,112 @@
 namespace lockstep {
 namespace {
 
+using detail::Channel;
 using detail::Membership;
 using detail::StoreClient;
 
 template <class Function>
 void with_store_errors(const Function& function) {
   plugin::ErrorSlot error;
-  if (plugin::guard(&error, function) != LKS_OK) throw Error(error, "cannot join the job");
+  if (plugin::guard(&error, function) != LKS_OK) throw Error(error, "");
 }
 
-// Checks that all ranks have one backend, and divides the processors among those that share any.
-void compare_ranks(const Runtime& runtime, StoreClient& store) {
-  const Settings& settings = runtime.settings();
+// What each rank has for a key.
+std::vector<std::string> exchange(const Runtime& runtime, StoreClient& store, const char* key,
+                                  std::string_view own) {
+  std::vector<std::string> all(runtime.settings().placement.world_size);
+  with_store_errors([&] {
+    store.put(key, own);
+    for (int rank = 0; rank < std::ssize(all); ++rank) all[rank] = store.get(rank, key);
+  });
+  return all;
+}
+
+// The first rank whose value differs from that of rank 0, or 0.
+std::size_t first_to_differ(const std::vector<std::string>& all) {
+  return (std::ranges::find_if(all, [&](const std::string& value) { return value != all[0]; }) -
+          all.begin()) %
+         all.size();
+}
+
+void check_backends(const Runtime& runtime, StoreClient& store) {
+  const auto backends = exchange(runtime, store, "backend", runtime.settings().backend);
+  if (const std::size_t rank = first_to_differ(backends)) {
+    throw Error(ErrorCode::invalid_setting,
+                fmt::format("ranks disagree on the backend: rank 0 has {}, but rank {} has {}",
+                            backends[0], rank, backends[rank]));
+  }
+}
+
+// Divides the processors among the ranks that share any.
+void divide_processors(const Runtime& runtime, StoreClient& store) {
   const std::vector<int> processors = detail::allowed_processors();
   std::string mask(processors.back() + 1, '0');
   for (const int processor : processors) mask[processor] = '1';
+  const auto overlaps = [&](const std::string& theirs) {
+    return std::ranges::any_of(processors, [&](std::size_t processor) {
+      return processor < theirs.size() && theirs[processor] == '1';
+    });
+  };
+  detail::share_processors(runtime, static_cast<int>(std::ranges::count_if(
+                                        exchange(runtime, store, "processors", mask), overlaps)));
+}
 
-  int sharing = 0;
-  std::string mismatch;
-  with_store_errors([&] {
-    store.put("backend", settings.backend);
-    store.put("processors", mask);
-    for (int rank = 0; rank < settings.placement.world_size; ++rank) {
-      if (const std::string& backend = store.get(rank, "backend"); backend != settings.backend) {
-        mismatch = fmt::format("rank {} has {}, but rank {} has {}", settings.placement.rank,
-                               settings.backend, rank, backend);
-      }
-      const std::string& theirs = store.get(rank, "processors");
-      const auto is_theirs = [&](std::size_t processor) {
-        return processor < theirs.size() && theirs[processor] == '1';
-      };
-      if (std::ranges::any_of(processors, is_theirs)) ++sharing;
-    }
-  });
-  if (!mismatch.empty())
-    throw Error(ErrorCode::invalid_setting, "ranks disagree on the backend: " + mismatch);
-  detail::share_processors(runtime, sharing);
+// Rank 0 says each thing once for an Env, however often it joins.
+void warn_once(const Runtime& runtime, const std::string& message) {
+  struct Said {
+    explicit Said(const Runtime& /*runtime*/) {}
+    mutable std::mutex mutex;
+    mutable std::set<std::string> messages;  // Guarded by mutex.
+  };
+  if (runtime.settings().placement.rank != 0) return;
+  const Said& said = detail::attachment<Said>(runtime);
+  const std::scoped_lock lock(said.mutex);
+  if (said.messages.insert(message).second) runtime.log(LogLevel::warning, message);
+}
+
+// Says which ranks share an accelerator, if any do.
+std::optional<std::string> compare_accelerators(const Runtime& runtime, StoreClient& store) {
+  const lks_device_info& device = runtime.device();
+  if ((device.flags & LKS_DEVICE_ACCELERATOR) == 0) return std::nullopt;
+  const auto names = exchange(runtime, store, "device", device.name);
+  if (const std::size_t rank = first_to_differ(names)) {
+    warn_once(
+        runtime,
+        fmt::format(
+            "rank 0 has {}, but rank {} has {}. The bits may then depend on the number of ranks.",
+            names[0], rank, names[rank]));
+  }
+  const auto uuids = exchange(runtime, store, "uuid",
+                              {reinterpret_cast<const char*>(device.uuid), sizeof(device.uuid)});
+  std::map<std::string_view, std::size_t> holders;
+  for (std::size_t rank = 0; rank < uuids.size(); ++rank) {
+    const auto [holder, is_first] = holders.emplace(uuids[rank], rank);
+    if (!is_first) return fmt::format("ranks {} and {} share one device", holder->second, rank);
+  }
+  return std::nullopt;
+}
+
+// The backend's own communicator. Null, on every rank, if collectives must go through the host.
+std::unique_ptr<Channel> open_backend(const Runtime& runtime, StoreClient& store) {
+  auto obstacle = compare_accelerators(runtime, store);
+  if (Channel::table_of(runtime) == nullptr) return nullptr;
+  try {
+    if (!obstacle) return std::make_unique<Channel>(runtime, runtime.settings(), store.table());
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::unsupported || runtime.settings().backend == "cpu") throw;
+    obstacle = error.what();
+  }
+  warn_once(runtime, fmt::format("collectives go through the host's memory, which is slower: {}",
+                                 *obstacle));
+  return nullptr;
 }
 
 // The listeners also keep the membership until the Env ends.
 void follow_life_cycle(const std::shared_ptr<Membership>& membership) {
   const auto on = [&](std::string_view event, void (*action)(Membership&)) {
     membership->runtime().events()[event].listen(
-        {"communicator", [membership, action](const std::any&) { action(*membership); }});
+        {"", [membership, action](const std::any&) { action(*membership); }});
   };
   on(kEnvClosing, [](Membership& self) {
     try {
@@ -81,13 +147,15 @@ Communicator join(const Runtime& runtime) {
   try {
     std::unique_ptr<StoreClient> store;
     with_store_errors([&] { store = std::make_unique<StoreClient>(runtime.settings()); });
-    compare_ranks(runtime, *store);
-    auto membership = std::make_shared<Membership>(runtime, store->table());
+    check_backends(runtime, *store);
+    divide_processors(runtime, *store);
+    auto membership =
+        std::make_shared<Membership>(runtime, open_backend(runtime, *store), store->table());
     follow_life_cycle(membership);
     return Communicator(std::move(membership));
   } catch (const Error& error) {
     StoreClient::blame(runtime.settings(), error.rank());
-    throw;
+    throw Error(error.code(), fmt::format("cannot join the job: {}", error.what()), error.rank());
   }
 }
 

@@ -1,4 +1,4 @@
-// A rank's place in one communicator: the plugin's handle, and the order of its calls.
+// A rank's place in one communicator: its channels, and the order of its calls.
 #pragma once
 
 #include <exception>
@@ -7,18 +7,16 @@
 #include <span>
 #include <vector>
 
-#include <lockstep/plugin/abi.h>
 #include <lockstep/runtime.hpp>
+
+#include "channel.hpp"
 
 namespace lockstep::detail {
 
 class Membership : public std::enable_shared_from_this<Membership> {
  public:
-  // Called by all ranks together.
-  Membership(const Runtime& runtime, const lks_store& store);
-  Membership(const Membership&) = delete;
-  Membership& operator=(const Membership&) = delete;
-  ~Membership();
+  // Called by all ranks together. With no channel of the backend, collectives are staged.
+  Membership(const Runtime& runtime, std::unique_ptr<Channel> backend, const lks_store& store);
 
   [[nodiscard]] const Runtime& runtime() const noexcept { return runtime_; }
 
@@ -29,21 +27,25 @@ class Membership : public std::enable_shared_from_this<Membership> {
   // Submits a barrier and waits for it.
   void meet();
 
-  // Thread-safe, and harmless when repeated.
+  // The rest is thread-safe. These two are harmless when repeated.
   void abort(const char* cause) noexcept;
   void leave() noexcept;
 
- private:
-  class Exchange;
+  // The channel that carries the data, and one of the cpu backend, which may be the same.
+  [[nodiscard]] Channel& carrier() const { return backend_ ? *backend_ : *host_; }
+  [[nodiscard]] Channel& host() const { return *host_; }
 
+  // Both throw the first error. Later calls share it, so that it is reported once.
+  [[noreturn]] void fail(const Error& error);
+  void check_not_failed();
+
+ private:
   [[nodiscard]] const Buffer& turn_with(std::vector<Buffer>& turns, int peer);
-  [[nodiscard]] lks_request* start(lks_stream* stream, const lks_collective& collective);
-  void finish(lks_request* request) noexcept;
-  [[noreturn]] void fail(const lks_error& error);
 
   const Runtime runtime_;
-  const lks_collectives& table_;
-  const bool asynchronous_;
+  const std::unique_ptr<Channel> backend_;
+  const bool on_stream_;                 // The backend only enqueues its collectives.
+  const std::unique_ptr<Channel> host_;  // Stages the data, or else supervises. May be null.
 
   // Empty buffers that only put instructions in order.
   const std::shared_ptr<const Buffer> turn_;
@@ -51,10 +53,8 @@ class Membership : public std::enable_shared_from_this<Membership> {
   std::vector<Buffer> receive_turns_;
   std::vector<Use> uses_;
 
-  std::mutex mutex_;                    // Guards the rest.
-  lks_communicator* handle_ = nullptr;  // Null once this rank has left.
-  int open_requests_ = 0;
-  std::exception_ptr failure_;  // Later calls share it, so that it is reported once.
+  std::mutex mutex_;
+  std::exception_ptr failure_;  // Guarded by mutex_.
 };
 
 }  // namespace lockstep::detail

@@ -137,7 +137,7 @@ const Runtime& Operation::check(Type type, std::initializer_list<Argument> argum
   if ((entry_->types & LKS_BIT(static_cast<int>(type))) == 0) {
     refuse(name_, "it works on {}, not on {}, as in {}. Cast the tensor first.",
            names_of(entry_->types), to_string(type),
-           describe(first->type() == type ? *first : *last));
+           describe(last->type() == type ? *last : *first));
   }
   return first->runtime();
 }

@@ -18,7 +18,7 @@ TensorDataset::TensorDataset(Tensor inputs, Tensor targets, double factor)
   }
 }
 
-Batch TensorDataset::fetch(const Tensor& indices) const {
+Batch TensorDataset::fetch(const Tensor& indices, const RandomStream& /*epoch*/) const {
   Tensor inputs = gather_rows(inputs_, indices);
   if (inputs.type() != Type::f32) inputs = cast(inputs, Type::f32);
   if (factor_ != 1) scale(inputs, factor_, into(inputs));

@@ -48,7 +48,7 @@ Evaluation evaluate(const Communicator& world, const Model& model, const Dataset
     const Tensor indices = detail::batch_of(order, batching, batch);
     for (std::int64_t shard = held.begin; shard < held.end; ++shard) {
       const auto result = detail::forward_shard(model, data, indices, batching.shards, shard,
-                                                Mode::validate, batch);
+                                                Mode::validate, 0, batch);
       if (result) add_to_tally(tallies[shard - held.begin], *result);
     }
   }

@@ -30,6 +30,10 @@ Linear::Linear(const Runtime& runtime, const std::string& name, std::int64_t inp
 Parameters Linear::parameters() const { return {{weight_name_, weight_}, {bias_name_, bias_}}; }
 
 Tensor Linear::forward(const Tensor& x, Pass& /*pass*/, std::any& saved) const {
+  if (x.shape().axes() != 2 || x.shape()[1] != weight_.shape()[1]) {
+    detail::refuse("Linear", "the input {} does not fit {}, which is {}", describe(x), weight_name_,
+                   describe(weight_));
+  }
   saved = x;
   const Tensor y = matmul(x, weight_, Transpose::b);
   return add_bias(y, bias_, into(y));

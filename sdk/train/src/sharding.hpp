@@ -18,6 +18,9 @@ void check_batching(const Communicator& world, const Batching& batching);
 void check_agreement(const Communicator& world,
                      std::initializer_list<std::pair<std::string_view, std::uint64_t>> settings);
 
+// Throws on every rank, naming a parameter, if the ranks' copies of it have drifted apart.
+void check_same_parameters(const Communicator& world, const Parameters& parameters);
+
 // The numbers from 0 up to `count`.
 [[nodiscard]] std::vector<std::int64_t> sequence(std::int64_t count);
 
@@ -37,6 +40,7 @@ struct ShardResult {
 [[nodiscard]] std::optional<ShardResult> forward_shard(const Model& model, const Dataset& data,
                                                        const Tensor& indices, int shards,
                                                        std::int64_t shard, Mode mode,
+                                                       std::int64_t epoch,
                                                        std::int64_t batch_number);
 
 }  // namespace lockstep::detail

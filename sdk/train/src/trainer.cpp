@@ -1,5 +1,6 @@
 #include <array>
 #include <chrono>
+#include <cmath>
 #include <utility>
 
 #include <lockstep/arithmetic.hpp>
@@ -126,6 +127,11 @@ void Trainer::run_epoch(Workspace& workspace) {
   state_.epoch_seconds.push_back(
       std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
   ++state_.epochs;
+  detail::check_same_parameters(world_, workspace.parameters);
+  if (!std::isfinite(state_.epoch_loss) && world_.rank() == 0) {
+    runtime.log(LogLevel::warning, fmt::format("the loss of epoch {} is {}. Try a lower rate.",
+                                               state_.epochs, state_.epoch_loss));
+  }
   emit(TrainEvent::train_epoch_end);
 }
 
@@ -134,8 +140,9 @@ void Trainer::run_step(Workspace& workspace, const Tensor& indices) {
   const double per_sample = 1 / static_cast<double>(indices.elements());
   for (std::int64_t i = 0; i < workspace.held.size(); ++i) {
     workspace.gradients[i].clear();
-    const auto shard = detail::forward_shard(model_, data_, indices, shards,
-                                             workspace.held.begin + i, Mode::train, state_.steps);
+    const auto shard =
+        detail::forward_shard(model_, data_, indices, shards, workspace.held.begin + i, Mode::train,
+                              state_.epochs, state_.steps);
     if (shard) {
       sum(shard->outputs.losses, into(workspace.losses[i]));
       model_.backward(shard->outputs, per_sample, workspace.gradients[i]);
@@ -156,7 +163,7 @@ void Trainer::run_step(Workspace& workspace, const Tensor& indices) {
   // Where the host itself computes, running further ahead gains nothing, and the activations of all
   // the pending steps would push each other out of the cache.
   const Runtime& runtime = world_.runtime();
-  if (earlier && (runtime.device().flags & LKS_DEVICE_ASYNCHRONOUS) == 0) {
+  if (earlier && !detail::is_asynchronous(runtime)) {
     detail::keep_pace(runtime, earlier.buffer());
   }
 }

@@ -1,5 +1,7 @@
 #include <omp.h>
 
+#include <lockstep/detail/backend.hpp>
+
 #include "support/values.hpp"
 
 namespace lockstep::test {
@@ -47,6 +49,37 @@ TEST(CpuMatmul, GivesTheSameBitsAtAnyAlignment) {
   };
   EXPECT_EQ(matmul(shifted(a), shifted(b), Transpose::b).to_vector(),
             matmul(a, b, Transpose::b).to_vector());
+}
+
+TEST(CpuThreads, ALoopOfAPluginRunsOnAllOfThem) {
+  const Env env(
+      {.backend = "deferred", .plugin_path = BUILD_FOLDER "/tests/plugins", .threads = 4});
+  const Tensor y = empty(env, {1});
+  Operation(env, "deferred.meet")(Type::f32, {y, 4});
+  EXPECT_NO_THROW(y.wait());
+}
+
+TEST(CpuThreads, ALargeProductIsOfferedToThePoolInPieces) {
+  const Env env({.backend = "cpu"});
+  const lks_backend& backend = detail::backend_of(env);
+  std::uint64_t pieces = 0;
+  const lks_host host{sizeof(lks_host), &pieces, nullptr, nullptr,
+                      [](void* total, uint64_t count, void (*)(void*, uint64_t), void*) {
+                        *static_cast<std::uint64_t*>(total) += count;
+                      }};
+  lks_device* device = nullptr;
+  lks_stream* stream = nullptr;
+  detail::call("", backend.device_open, &host, 0, &device);
+  detail::call("", backend.stream_create, device, LKS_STREAM_COMPUTE, &stream);
+  const auto* next = detail::find_extension<lks_operations>(env, LKS_EXTENSION_OPERATIONS)->list;
+  while ((*next)->name != std::string_view("lks.matmul")) ++next;
+  std::array<lks_argument, 8> arguments{};  // No piece is run, so no buffer is needed.
+  for (const int size : {3, 4, 5}) arguments.at(size).integer = 1024;
+  const lks_call call{sizeof(lks_call), LKS_F32, arguments.data(), (*next)->data};
+  detail::call("", (*next)->run, stream, &call);
+  EXPECT_GE(pieces, 8);
+  backend.stream_destroy(stream);
+  backend.device_close(device);
 }
 
 }  // namespace

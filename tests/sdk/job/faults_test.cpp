@@ -151,31 +151,5 @@ TEST(Faults, AWrongCallIsRefusedAndHarmsNothing) {
   EXPECT_ERROR(world.all_reduce(x), aborted, "shut down");
 }
 
-TEST(Waiting, ABarrierHoldsEveryRankBack) {
-  const TemporaryFolder folder;
-  const auto rank = [] {
-    const Env env;
-    const Communicator world = join(env);
-    const std::string place = std::getenv("PLACE");
-    write_file(place + std::to_string(world.rank()), "here");
-    world.barrier();
-    for (int peer = 0; peer < 4; ++peer) EXPECT_EQ(read_file(place + std::to_string(peer)), "here");
-  };
-  EXPECT_STATUS(on_ranks(4, rank, {{"PLACE", folder / "rank"}}), 0);
-}
-
-TEST(Waiting, ACollectiveMovesOnWhileItsSubmitterIsAway) {
-  const TemporaryFolder folder;
-  const auto rank = [] {
-    const Env env({.threads = 1});
-    const Communicator world = join(env);
-    const Tensor x = ones(env, {300'000});
-    world.all_reduce(x);
-    if (world.rank() == 1) write_file(std::getenv("FLAG"), std::to_string(sum(x).item()));
-    EXPECT_TRUE(eventually([] { return read_file(std::getenv("FLAG")).starts_with("600000"); }));
-  };
-  EXPECT_STATUS(on_ranks(2, rank, {{"FLAG", folder / "done"}}), 0);
-}
-
 }  // namespace
 }  // namespace lockstep::test

@@ -1,4 +1,5 @@
 #include <numeric>
+#include <set>
 
 #include "support/ranks.hpp"
 #include "support/values.hpp"
@@ -34,7 +35,7 @@ TEST_F(Training, AStepFollowsTheMeanGradientOfTheWholeBatch) {
   Indices all(kSamples);
   std::iota(all.begin(), all.end(), 0);
   Pass pass{Mode::train, RandomStream(0, "unused")};
-  const Outputs outputs = model.forward(data.fetch(tensor(env, all)), pass);
+  const Outputs outputs = model.forward(data.fetch(tensor(env, all), pass.random), pass);
   Gradients gradients(model.parameters());
   model.backward(outputs, 1.0 / kSamples, gradients);
   const Doubles gradient = values_in(gradients.of("fc.weight"));
@@ -54,12 +55,14 @@ class Recording final : public Dataset {
  public:
   explicit Recording(const Dataset& data) : data_(data) {}
   [[nodiscard]] std::int64_t size() const override { return data_.size(); }
-  [[nodiscard]] Batch fetch(const Tensor& indices) const override {
+  [[nodiscard]] Batch fetch(const Tensor& indices, const RandomStream& epoch) const override {
+    streams.insert(epoch.position().key);
     for (const std::int64_t index : indices.to_vector<std::int64_t>()) seen.push_back(index);
-    return data_.fetch(indices);
+    return data_.fetch(indices, epoch);
   }
 
   mutable Indices seen;
+  mutable std::set<std::uint64_t> streams;
 
  private:
   const Dataset& data_;
@@ -77,6 +80,7 @@ TEST_F(Training, EachEpochTakesEverySampleOnceInANewOrder) {
   EXPECT_TRUE(std::ranges::is_permutation(second, sorted));
   EXPECT_NE(first, sorted);
   EXPECT_NE(first, second);
+  EXPECT_EQ(recording.streams.size(), 2);
 }
 
 TEST_F(Training, AdamWLearnsAndEvaluationCountsEachSampleOnce) {
@@ -144,6 +148,18 @@ TEST(TrainingOnRanks, StartsFromTheParametersOfRankZero) {
     const Tensor all = world.all_gather(weight);
     EXPECT_EQ(values_in(all[0]), values_in(all[1]));
     env.close();
+  };
+  EXPECT_STATUS(on_ranks(2, rank), 0);
+}
+
+TEST(TrainingOnRanks, StopsIfTheirOptimisersDiffer) {
+  const auto rank = [] {
+    const Env env;
+    const TensorDataset data = signs(env);
+    const Classifier model(Sequential(Linear(env, "fc", 3, 3)));
+    Sgd sgd({.weight_decay = 0.1 * own_rank()});
+    EXPECT_ERROR(Trainer(join(env), model, sgd, data, quiet(1, {})).fit(), invalid_setting,
+                 "ranks 0 and 1", "fc.bias");
   };
   EXPECT_STATUS(on_ranks(2, rank), 0);
 }

@@ -1,6 +1,7 @@
 #include "run/supervisor.hpp"
 
 #include <fmt/core.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -10,6 +11,7 @@
 #include <optional>
 
 #include <lockstep/detail/store_server.hpp>
+#include <lockstep/error.hpp>
 
 #include "run/rank_process.hpp"
 
@@ -23,6 +25,19 @@ constexpr std::chrono::seconds kTimeForCulprit{2};
 
 // Not fmt::print, which would throw if nobody reads standard error any more.
 void say(const std::string& text) { std::fprintf(stderr, "lockstep: %s\n", text.c_str()); }
+
+// The store holds a socket for each rank until all have joined.
+void make_room_for_sockets(int ranks) {
+  const rlim_t needed = ranks + rlim_t{64};
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0 || limit.rlim_cur >= needed) return;
+  limit.rlim_cur = needed;
+  if (setrlimit(RLIMIT_NOFILE, &limit) == 0) return;
+  throw Error(
+      ErrorCode::invalid_setting,
+      fmt::format("{} ranks need {} open files, but the limit is {}. Raise it with ulimit -n.",
+                  ranks, needed, limit.rlim_max));
+}
 
 // Blocks the signals that the supervisor takes in turn, for the rest of the process.
 class Signals {
@@ -43,17 +58,20 @@ class Signals {
   [[nodiscard]] const sigset_t& original_mask() const { return original_; }
 
   // The next signal, or -1 if the wait has ended without one.
-  [[nodiscard]] int next(std::optional<Clock::time_point> deadline) const {
-    if (!deadline) return sigwaitinfo(&taken_, nullptr);
+  [[nodiscard]] int next(std::optional<Clock::time_point> deadline) {
+    if (!deadline) return sigwaitinfo(&taken_, &latest_);
     const auto left =
         std::max(std::chrono::nanoseconds(*deadline - Clock::now()).count(), std::int64_t{0});
     const timespec time{left / std::nano::den, left % std::nano::den};
-    return sigtimedwait(&taken_, nullptr, &time);
+    return sigtimedwait(&taken_, &latest_, &time);
   }
+
+  [[nodiscard]] bool latest_came_from_terminal() const { return latest_.si_code == SI_KERNEL; }
 
  private:
   sigset_t taken_{};
   sigset_t original_{};
+  siginfo_t latest_{};
 };
 
 class Supervisor {
@@ -85,6 +103,8 @@ class Supervisor {
       handle(signals_.next(judging ? std::optional(judge_by_) : kill_at_));
     }
   }
+
+  [[nodiscard]] bool was_stopped_by_ctrl_c() const { return ctrl_c_; }
 
  private:
   void note_endings() {
@@ -132,6 +152,7 @@ class Supervisor {
     } else if (number == SIGCONT || number == SIGUSR1 || number == SIGUSR2) {
       send(number);
     } else if (!stopping_) {
+      ctrl_c_ = number == SIGINT && signals_.latest_came_from_terminal();
       stop(number);
     } else if (number == SIGINT) {
       kill_stragglers();
@@ -158,7 +179,7 @@ class Supervisor {
   }
 
   const RunOptions& options_;
-  const Signals signals_;  // Before the store, whose thread inherits the mask.
+  Signals signals_;  // Before the store, whose thread inherits the mask.
   detail::StoreServer store_;
   std::deque<RankProcess> ranks_;
 
@@ -167,10 +188,25 @@ class Supervisor {
   std::optional<int> status_;
   std::optional<int> stopping_;  // The signal that the ranks were sent.
   std::optional<Clock::time_point> kill_at_;
+  bool ctrl_c_ = false;
 };
 
 }  // namespace
 
-int run(const RunOptions& options) { return Supervisor(options).supervise(); }
+int run(const RunOptions& options) {
+  make_room_for_sockets(options.ranks);
+  std::optional<Supervisor> supervisor(std::in_place, options);
+  const int status = supervisor->supervise();
+  if (status == 128 + SIGINT && supervisor->was_stopped_by_ctrl_c()) {
+    // A shell leaves a loop only if its child has died of the signal.
+    supervisor.reset();
+    sigset_t interrupt;
+    sigemptyset(&interrupt);
+    sigaddset(&interrupt, SIGINT);
+    pthread_sigmask(SIG_UNBLOCK, &interrupt, nullptr);
+    raise(SIGINT);
+  }
+  return status;
+}
 
 }  // namespace lockstep::cli

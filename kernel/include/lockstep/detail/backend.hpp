@@ -8,11 +8,31 @@
 #include <vector>
 
 #include <lockstep/plugin/abi.h>
+#include <lockstep/plugin/error.hpp>
 #include <lockstep/runtime.hpp>
 
 namespace lockstep::detail {
 
+// Calls an entry of the ABI whose last parameter is the error, and throws that error.
+template <class Entry, class... Arguments>
+void call(std::string_view context, Entry entry, Arguments... arguments) {
+  plugin::ErrorSlot error;
+  if (const lks_status status = entry(arguments..., &error); status != LKS_OK) {
+    error.code = status;
+    throw Error(error, context);
+  }
+}
+
+[[nodiscard]] inline bool is_asynchronous(const Runtime& runtime) noexcept {
+  return (runtime.device().flags & LKS_DEVICE_ASYNCHRONOUS) != 0;
+}
+
+[[nodiscard]] const lks_backend& backend_of(const Runtime& runtime) noexcept;
 [[nodiscard]] lks_device* device_of(const Runtime& runtime) noexcept;
+[[nodiscard]] lks_stream* stream_of(const Runtime& runtime, Lane lane) noexcept;
+
+// For a buffer that refers to something. The memory is null if its allocation is empty.
+[[nodiscard]] lks_buffer place_of(const Buffer& buffer) noexcept;
 
 // One of the plugin's extension tables, or null if it has none of at least this size.
 [[nodiscard]] const void* find_extension(const Runtime& runtime, const char* name,

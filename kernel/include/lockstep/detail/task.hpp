@@ -30,6 +30,10 @@ struct Binding {
 struct Context {
   std::span<const Binding> bindings;  // In the order of the uses.
   lks_stream* stream;                 // Null on the host lane.
+
+  // False while an asynchronous device may still fail an instruction that this one follows. A
+  // collective that then gets failed input is failed between two steps.
+  bool is_settled;
 };
 
 // Numbered as the ABI's request states.
@@ -108,6 +112,9 @@ struct Instruction {
   Lane lane;
   std::span<const Use> uses;
   TaskMaker task;
+
+  // The task works on the host's memory, as one on the host lane always does, and has no stream.
+  bool on_host = lane == Lane::host;
 };
 
 }  // namespace lockstep::detail

@@ -1,10 +1,11 @@
-// All of Lockstep's public API.
+// All of Lockstep's public API, but for cuda.hpp and hip.hpp, which need a GPU toolkit.
 #pragma once
 
 #include <lockstep/arithmetic.hpp>
 #include <lockstep/communicator.hpp>
 #include <lockstep/creation.hpp>
 #include <lockstep/env.hpp>
+#include <lockstep/health.hpp>
 #include <lockstep/layers.hpp>
 #include <lockstep/learning.hpp>
 #include <lockstep/operation.hpp>

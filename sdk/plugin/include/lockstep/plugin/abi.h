@@ -359,14 +359,20 @@ enum {
  * and beside it one send to and one receive from each peer. On an asynchronous one, a request
  * starts only when every earlier one on the device is at least enqueued.
  *
- * Ranks that disagree on a call get LKS_INVALID_ARGUMENT with both sides. A rank that is absent
- * for the timeout, has died, or has left while it is needed gives an error that names it. Any
- * error fails the communicator on every rank, with the first cause. */
+ * On a synchronous device, ranks that disagree on a call get LKS_INVALID_ARGUMENT with both sides.
+ * A rank that is absent for the timeout, has died, or has left while it is needed gives an error
+ * that names it. Any error fails the communicator on every rank, with the first cause.
+ *
+ * On an asynchronous device the host sees to all that, over a connection of its own. The plugin
+ * only fails a request at the timeout, and frees the stream after a failure or an abort. If it
+ * cannot, its events report a lost device. */
 typedef struct lks_collectives {
   uint32_t struct_size;
   uint64_t kinds;
 
-  /* Called by all ranks together. [any] [blocks] */
+  /* Called by all ranks together, no two of which share an accelerator. If it returns
+   * LKS_UNSUPPORTED, it must on every rank, and the host stages the collectives through its own
+   * memory. [any] [blocks] */
   lks_status (*communicator_create)(lks_device* device, const lks_group* group,
                                     lks_communicator** communicator, lks_error* error);
 
@@ -393,6 +399,10 @@ typedef struct lks_collectives {
 
   /* Called once the request is done or has failed, or the communicator is aborted. [prompt] */
   void (*request_destroy)(lks_request* request);
+
+  /* Fails if the communicator has, or if a peer is known to have died. May be null.
+   * [serial] with the four above; [prompt] */
+  lks_status (*communicator_check)(lks_communicator* communicator, lks_error* error);
 } lks_collectives;
 
 /* ---- Extension: foreign memory --------------------------------------------------------------- */
@@ -410,6 +420,54 @@ typedef struct lks_foreign_memory {
   /* Releases the handle, and not the memory. [any] [prompt] */
   void (*unwrap)(lks_device* device, lks_memory* memory);
 } lks_foreign_memory;
+
+/* ---- Extension: native pointers and streams -------------------------------------------------- */
+
+#define LKS_EXTENSION_NATIVE "lks.native"
+
+typedef struct lks_native {
+  uint32_t struct_size;
+
+  /* Whose pointers and streams these are: "cuda", "hip". */
+  const char* api;
+
+  /* The device's own address of a place in its memory. [any] [prompt] */
+  void* (*address)(lks_device* device, lks_buffer buffer);
+
+  /* Calls body with the device current and with the stream's native handle. [stream] */
+  lks_status (*run)(lks_stream* stream, void (*body)(void* argument, void* native_stream),
+                    void* argument, lks_error* error);
+
+  /* Makes a handle for a stream that the caller owns, for stream_record and stream_wait alone.
+   * stream_destroy releases the handle at any time, and not the stream. [any] [prompt] */
+  lks_status (*stream_wrap)(lks_device* device, void* native_stream, lks_stream** stream,
+                            lks_error* error);
+} lks_native;
+
+/* ---- Extension: health ----------------------------------------------------------------------- */
+
+#define LKS_EXTENSION_HEALTH "lks.health"
+
+enum {
+  LKS_HEALTH_UNKNOWN = 0, /* It cannot be read, which is no fault. */
+  LKS_HEALTH_PRESENT = 1,
+  LKS_HEALTH_LOST = 2 /* It has fallen off the bus, or needs a reset. */
+};
+
+/* Owned and zeroed by the caller. */
+typedef struct lks_health_report {
+  uint32_t struct_size;
+  int32_t state;
+  int64_t uncorrected_errors; /* In its memory, since the driver was loaded. -1 if unknown. */
+  char detail[256];           /* Why it is lost, or why something is unknown. */
+} lks_health_report;
+
+typedef struct lks_health {
+  uint32_t struct_size;
+
+  /* Needs no open device and opens none, so it works on one that is lost. [any] [blocks] */
+  void (*read)(const char* pci_address, lks_health_report* report);
+} lks_health;
 
 #ifdef __cplusplus
 }

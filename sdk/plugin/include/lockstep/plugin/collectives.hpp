@@ -28,6 +28,7 @@ class Communicator : public Handle {
   [[nodiscard]] virtual std::unique_ptr<Request> start(Stream& stream,
                                                        const lks_collective& collective) = 0;
   virtual void abort(const char* cause) noexcept = 0;
+  virtual void check() {}
 };
 
 template <class MyDevice, class MyCommunicator>
@@ -65,6 +66,10 @@ constexpr lks_collectives collectives(std::uint64_t kinds) {
             object<Request>(request).wait(std::chrono::nanoseconds(nanoseconds));
           },
       .request_destroy = destroy<lks_request>,
+      .communicator_check =
+          [](lks_communicator* communicator, lks_error* error) {
+            return guard(error, [&] { object<Communicator>(communicator).check(); });
+          },
   };
 }
 

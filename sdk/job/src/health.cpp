@@ -1,0 +1,22 @@
+#include <cstring>
+
+#include <lockstep/detail/backend.hpp>
+#include <lockstep/health.hpp>
+
+namespace lockstep {
+
+Health health(const Runtime& runtime) {
+  const auto* table = detail::find_extension<lks_health>(runtime, LKS_EXTENSION_HEALTH);
+  if (table == nullptr)
+    return {{}, {}, "the " + runtime.settings().backend + " backend reports no health"};
+
+  lks_health_report report{};
+  report.struct_size = sizeof(report);
+  table->read(runtime.device().pci_address, &report);
+  Health result{{}, {}, {report.detail, strnlen(report.detail, sizeof(report.detail))}};
+  if (report.state != LKS_HEALTH_UNKNOWN) result.lost = report.state == LKS_HEALTH_LOST;
+  if (report.uncorrected_errors >= 0) result.uncorrected_errors = report.uncorrected_errors;
+  return result;
+}
+
+}  // namespace lockstep
