@@ -4,6 +4,8 @@ project(Lockstep VERSION 0.1.0 LANGUAGES C CXX
 
 option(LOCKSTEP_TESTS "Build the tests" OFF)
 option(LOCKSTEP_WERROR "Treat compiler warnings as errors" OFF)
+option(LOCKSTEP_GPU "Build each GPU plugin whose toolkit is installed" ON)
+set(LOCKSTEP_REQUIRE "" CACHE STRING "GPU plugins that must not be left out: cuda;hip")
 set(LOCKSTEP_SANITIZE "" CACHE STRING "Sanitizers to build with: address,undefined or thread")
 
 include(sdk/cmake/targets.cmake)
@@ -11,6 +13,10 @@ include(sdk/cmake/targets.cmake)
 # Each depends only on those above it.
 add_subdirectory(sdk/plugin)
 add_subdirectory(plugins/cpu)
+if(LOCKSTEP_GPU)
+  add_subdirectory(plugins/cuda)
+  add_subdirectory(plugins/hip)
+endif()
 add_subdirectory(kernel)
 add_subdirectory(sdk/tensor)
 add_subdirectory(sdk/job)

@@ -17,7 +17,8 @@ target_link_libraries(lockstep_deferred PRIVATE Threads::Threads)
 add_library(test_support STATIC support/process.cpp support/ranks.cpp support/surroundings.cpp)
 target_include_directories(test_support PUBLIC .)
 target_compile_definitions(test_support PUBLIC
-  BUILD_FOLDER="${PROJECT_BINARY_DIR}" SOURCE_FOLDER="${PROJECT_SOURCE_DIR}")
+  BUILD_FOLDER="${PROJECT_BINARY_DIR}" SOURCE_FOLDER="${PROJECT_SOURCE_DIR}"
+  CMAKE_PROGRAM="${CMAKE_COMMAND}")
 target_link_libraries(test_support PUBLIC Lockstep::kernel GTest::gmock_main Threads::Threads)
 add_dependencies(test_support lockstep_cpu lockstep_deferred)
 
@@ -26,6 +27,7 @@ function(lockstep_tests name)
   cmake_parse_arguments(PARSE_ARGV 1 given "" "" "SOURCES;LIBRARIES;NEEDS")
   add_executable(${name}_tests ${given_SOURCES})
   target_link_libraries(${name}_tests PRIVATE test_support ${given_LIBRARIES})
+  set_target_properties(${name}_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
   if(given_NEEDS)
     add_dependencies(${name}_tests ${given_NEEDS})
   endif()
@@ -100,8 +102,16 @@ endfunction()
 find_program(NUMPY_PYTHON python3 VALIDATOR lockstep_has_numpy REQUIRED)
 
 lockstep_tests(end_to_end
-  SOURCES end_to_end/fashion_test.cpp end_to_end/install_test.cpp end_to_end/same_bits_test.cpp
+  SOURCES
+    end_to_end/fashion_test.cpp
+    end_to_end/install_test.cpp
+    end_to_end/same_bits_test.cpp
+    end_to_end/simulated_gpu_test.cpp
   LIBRARIES nlohmann_json::nlohmann_json ZLIB::ZLIB
   NEEDS lockstep lockstep-fashion)
-target_compile_definitions(end_to_end_tests PRIVATE
-  NUMPY_PYTHON="${NUMPY_PYTHON}" CMAKE_PROGRAM="${CMAKE_COMMAND}")
+target_compile_definitions(end_to_end_tests PRIVATE NUMPY_PYTHON="${NUMPY_PYTHON}")
+
+if(NOT LOCKSTEP_SANITIZE)  # The sanitizers do not follow the simulator's fibers.
+  add_subdirectory(simulator)
+  add_subdirectory(plugins/gpu)
+endif()

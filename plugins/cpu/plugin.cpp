@@ -1,6 +1,5 @@
 // The CPU backend's descriptor.
 #include <string_view>
-#include <vector>
 
 #include <lockstep/plugin/collectives.hpp>
 
@@ -12,18 +11,9 @@ namespace lockstep::cpu {
 namespace {
 
 const lks_operations* operations() {
-  // Never freed, because an exit handler may still compute.
-  static const auto* const kList = [] {
-    auto* list = new std::vector<const lks_operation*>;
-    for (const OperationList part :
-         {elementwise_operations(), loss_operations(), matmul_operations(), movement_operations(),
-          optimizer_operations(), random_operations(), reduction_operations()}) {
-      for (const lks_operation& operation : part) list->push_back(&operation);
-    }
-    list->push_back(nullptr);
-    return list;
-  }();
-  static const lks_operations kTable{sizeof(lks_operations), kList->data()};
+  static const lks_operations kTable = plugin::table_of(
+      {elementwise_operations(), loss_operations(), matmul_operations(), movement_operations(),
+       optimizer_operations(), random_operations(), reduction_operations()});
   return &kTable;
 }
 

@@ -60,7 +60,8 @@ function(lockstep_plugin name folder)
   set(target lockstep_${name})
   add_library(${target} MODULE ${ARGN})
   target_link_libraries(${target} PRIVATE Lockstep::plugin)
-  target_compile_definitions(${target} PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
+  target_compile_definitions(${target} PRIVATE
+    LOCKSTEP_PLUGIN_NAME="${name}" LOCKSTEP_VERSION="${PROJECT_VERSION}")
   lockstep_limit_exports(${target} plugin.map)
   set_target_properties(${target} PROPERTIES
     CXX_VISIBILITY_PRESET hidden

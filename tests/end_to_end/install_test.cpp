@@ -54,6 +54,7 @@ TEST_F(Installed, HeadersIncludeNoOtherLibrary) {
 
 TEST_F(Installed, APluginExportsOneFunctionAndLinksNothingOfLockstep) {
   for (const auto& plugin : fs::directory_iterator(tree / "lib/lockstep")) {
+    if (plugin.path().extension() != ".so") continue;
     const Outcome symbols =
         run({"nm", "--dynamic", "--defined-only", "--just-symbols", plugin.path()});
     EXPECT_EQ(symbols.out, "lks_plugin_entry\n") << plugin;

@@ -186,10 +186,9 @@ void meet(Stream& stream, lks_type /*type*/, lks_buffer /*y*/, std::int64_t coun
 
 constexpr std::array kOwn{
     plugin::operation<meet>("deferred.meet", "write y, int count", plugin::kAllTypes)};
-constexpr auto kList = plugin::list_of(kOwn);
-constexpr lks_operations kOperations{sizeof(lks_operations), kList.data()};
 
 const void* extension(const char* name) {
+  static const lks_operations kOperations = plugin::table_of({kOwn});
   return std::string_view(name) == LKS_EXTENSION_OPERATIONS ? &kOperations : nullptr;
 }
 

@@ -4,7 +4,7 @@
 #include <array>
 #include <type_traits>
 
-#include <lockstep/plugin/types.hpp>
+#include <lockstep/plugin/reduction.hpp>
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "collectives/combine.cpp"
@@ -17,30 +17,13 @@ namespace lockstep::cpu::HWY_NAMESPACE {
 namespace {
 
 template <int Reduction, class T>
-HWY_INLINE T combine(T a, T b) {
-  if constexpr (plugin::kIsFloat16<T>) {
-    // A float has over twice the digits, so rounding twice gives what rounding once would.
-    return plugin::convert<T>(
-        combine<Reduction>(plugin::convert<float>(a), plugin::convert<float>(b)));
-  } else if constexpr (Reduction == LKS_MIN) {
-    return a <= b || a != a ? a : b;  // NOLINT(misc-redundant-expression): true for a NaN.
-  } else if constexpr (Reduction == LKS_MAX) {
-    return a >= b || a != a ? a : b;  // NOLINT(misc-redundant-expression)
-  } else if constexpr (std::is_integral_v<T> && std::is_signed_v<T>) {
-    return static_cast<T>(combine<Reduction, std::make_unsigned_t<T>>(a, b));
-  } else {
-    return static_cast<T>(Reduction == LKS_SUM ? a + b : a * b);
-  }
-}
-
-template <int Reduction, class T>
 void kernel(std::byte* out, const std::byte* a, const std::byte* b, std::size_t size) {
   auto* result = reinterpret_cast<T*>(out);
   const auto* left = reinterpret_cast<const T*>(a);
   const auto* right = reinterpret_cast<const T*>(b);
 #pragma omp simd
   for (std::size_t i = 0; i < size / sizeof(T); ++i)
-    result[i] = combine<Reduction>(left[i], right[i]);
+    result[i] = plugin::reduce<Reduction>(left[i], right[i]);
 }
 
 Combiner::Kernel kernel_of(lks_type type, int reduction) {
@@ -85,12 +68,7 @@ void Combiner::operator()(std::byte* out, std::span<const Term> terms, std::size
 // NOLINTNEXTLINE(misc-no-recursion): as deep as the tree.
 void Combiner::combine_block(std::byte* out, std::span<const Term> terms, std::size_t offset,
                              std::size_t size) const {
-  const std::int64_t split =
-      plugin::split_of({terms.front().shards.begin, terms.back().shards.end});
-  const auto right =
-      std::ranges::find(terms, split, [](const Term& term) { return term.shards.begin; });
-  const std::array<std::span<const Term>, 2> children{
-      {{terms.begin(), right}, {right, terms.end()}}};
+  const auto children = plugin::children_of(terms);
   alignas(64) std::array<std::array<std::byte, kBlock>, 2> partial;
   std::array<const std::byte*, 2> operands{};
   for (std::size_t i = 0; i < 2; ++i) {

@@ -9,11 +9,7 @@
 
 namespace lockstep::cpu {
 
-// The result for one whole subtree of shards.
-struct Term {
-  plugin::Range shards;
-  const std::byte* data;
-};
+using plugin::Term;
 
 class Combiner {
  public:

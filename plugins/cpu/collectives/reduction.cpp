@@ -172,17 +172,6 @@ class InShares final : public Reduction {
 
 }  // namespace
 
-TreeLayout::TreeLayout(int ranks, int shard_count) : shards(shard_count) {
-  for (int rank = 0; rank < ranks; ++rank) {
-    std::size_t place = 0;
-    for (const plugin::Range subtree :
-         plugin::subtrees_of(plugin::part_of(shards, ranks, rank), shards)) {
-      subtrees.push_back({subtree, rank, place++});
-    }
-    most_places = std::max(most_places, place);
-  }
-}
-
 std::unique_ptr<plugin::Request> start_reduction(Group& group, const lks_collective& collective,
                                                  const TreeLayout& layout,
                                                  ReductionScratch& scratch,

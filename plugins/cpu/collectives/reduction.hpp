@@ -16,20 +16,7 @@
 
 namespace lockstep::cpu {
 
-// Which rank offers which subtrees.
-struct TreeLayout {
-  TreeLayout(int ranks, int shard_count);
-
-  struct Subtree {
-    plugin::Range shards;
-    int rank;
-    std::size_t place;  // Among those of its rank.
-  };
-
-  int shards;
-  std::vector<Subtree> subtrees;  // In order.
-  std::size_t most_places = 0;
-};
+using plugin::TreeLayout;
 
 // What a reduction would otherwise allocate each time. Only one is open at a time.
 struct ReductionScratch {

@@ -12,7 +12,12 @@
 
 namespace lockstep::cpu {
 
-using OperationList = std::span<const lks_operation>;
+using plugin::kF32;
+using plugin::kFloats;
+using plugin::operation;
+using plugin::OperationList;
+using plugin::visit_float;
+using std::int64_t;
 
 [[nodiscard]] OperationList elementwise_operations();
 [[nodiscard]] OperationList loss_operations();
@@ -21,20 +26,5 @@ using OperationList = std::span<const lks_operation>;
 [[nodiscard]] OperationList optimizer_operations();
 [[nodiscard]] OperationList random_operations();
 [[nodiscard]] OperationList reduction_operations();
-
-using plugin::operation;
-using std::int64_t;
-
-inline constexpr std::uint64_t kF32 = LKS_BIT(LKS_F32);
-inline constexpr std::uint64_t kFloats = LKS_BIT(LKS_F32) | LKS_BIT(LKS_F64);
-
-template <class Visitor>
-void visit_float(lks_type type, const Visitor& visitor) {
-  if (type == LKS_F32) {
-    visitor(float{});
-  } else {
-    visitor(double{});
-  }
-}
 
 }  // namespace lockstep::cpu

@@ -48,8 +48,7 @@ void add_evaluation(Json& object, const TrainState& state) {
 
 class Reporter {
  public:
-  explicit Reporter(ProgressStyle style)
-      : style_(style), interval_(style == ProgressStyle::bar ? 0.1 : 10) {}
+  Reporter(ProgressStyle style, Seconds interval) : style_(style), interval_(interval) {}
   Reporter(const Reporter&) = delete;
   Reporter& operator=(const Reporter&) = delete;
   ~Reporter() { erase_bar(); }
@@ -140,7 +139,9 @@ class Reporter {
 void show_progress(Trainer& trainer) {
   const ProgressStyle style = resolved(trainer.options().progress);
   if (style == ProgressStyle::none) return;
-  const auto reporter = std::make_shared<Reporter>(style);
+  const bool every_step = trainer.world().runtime().settings().log_level == LogLevel::debug;
+  const Seconds interval(style == ProgressStyle::bar ? 0.1 : 10);
+  const auto reporter = std::make_shared<Reporter>(style, every_step ? Seconds(0) : interval);
   const auto on = [&](TrainEvent event, auto method) {
     trainer.on(event, "progress", std::bind_front(method, reporter));
   };

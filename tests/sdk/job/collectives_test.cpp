@@ -93,7 +93,10 @@ TEST_P(Collectives, ReduceEveryTypeInEveryWay) {
 
 TEST_P(Collectives, ReduceAnyLength) {
   on_all_ranks([](const Env&, const Communicator& world) {
-    for (const int length : kLengths) check_reductions(world, length, Reduction::sum, Type::f64);
+    for (const int length : kLengths) {
+      check_reductions(world, length, Reduction::sum, Type::f64);
+      check_reductions(world, length, Reduction::max, Type::i64);
+    }
   });
 }
 

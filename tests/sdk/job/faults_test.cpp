@@ -37,11 +37,15 @@ TEST(Faults, AMessageOfAnotherSizeIsNamed) {
     const Tensor x = ones(env, {3 + world.rank()});
     if (world.rank() == 0) world.send(x, 1);
     if (world.rank() == 1) world.receive(x, 0);
-    const auto finish = [&] {
+    try {
       x.wait();
       world.barrier();
-    };
-    EXPECT_ERROR(finish(), invalid_argument, "send(3 x f32)", "receive(4 x f32)");
+      ADD_FAILURE();
+    } catch (const Error& error) {
+      // A sender on a GPU hears of it from the receiver.
+      EXPECT_TRUE(error.code() == ErrorCode::invalid_argument || world.rank() == 0);
+      EXPECT_TRUE(has_all(error.what(), {"send(3 x f32)", "receive(4 x f32)"}));
+    }
   };
   EXPECT_STATUS(on_ranks(2, rank), 0);
 }

@@ -10,6 +10,8 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <initializer_list>
+#include <span>
 #include <type_traits>
 #include <utility>
 
@@ -74,12 +76,18 @@ consteval lks_operation operation(const char* name, const char* signature, std::
   return {sizeof(lks_operation), name, signature, types, detail::Adapter<Function>::run, nullptr};
 }
 
-// The null-terminated list of a static array of operations.
-template <std::size_t Size>
-constexpr auto list_of(const std::array<lks_operation, Size>& operations) {
-  std::array<const lks_operation*, Size + 1> list{};
-  for (std::size_t i = 0; i < Size; ++i) list[i] = &operations[i];
-  return list;
+using OperationList = std::span<const lks_operation>;
+
+// The table of some static arrays of operations. Make it once: its list is never freed, because an
+// exit handler may still compute.
+inline lks_operations table_of(std::initializer_list<OperationList> parts) {
+  std::size_t size = 0;
+  for (const OperationList part : parts) size += part.size();
+  auto** const list = new const lks_operation* [size + 1] {};
+  for (auto** next = list; const OperationList part : parts) {
+    for (const lks_operation& entry : part) *next++ = &entry;
+  }
+  return {sizeof(lks_operations), list};
 }
 
 }  // namespace lockstep::plugin

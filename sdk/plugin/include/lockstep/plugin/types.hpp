@@ -34,6 +34,8 @@ inline constexpr bool kIsFloat16 = std::is_same_v<T, Half> || std::is_same_v<T, 
 
 inline constexpr int kTypeCount = LKS_U8 + 1;
 inline constexpr std::uint64_t kAllTypes = LKS_BIT(kTypeCount) - 1;
+inline constexpr std::uint64_t kF32 = LKS_BIT(LKS_F32);
+inline constexpr std::uint64_t kFloats = LKS_BIT(LKS_F32) | LKS_BIT(LKS_F64);
 
 constexpr std::string_view type_name(lks_type type) {
   constexpr std::array<std::string_view, kTypeCount> kNames{"f32", "f64", "f16", "bf16",
@@ -53,6 +55,16 @@ constexpr decltype(auto) visit_type(lks_type type, const Visitor& visitor) {
     case LKS_I64: return visitor(std::int64_t{});
     case LKS_U8: return visitor(std::uint8_t{});
     default: throw std::invalid_argument("unknown element type");
+  }
+}
+
+// The same for one of kFloats.
+template <class Visitor>
+void visit_float(lks_type type, const Visitor& visitor) {
+  if (type == LKS_F32) {
+    visitor(float{});
+  } else {
+    visitor(double{});
   }
 }
 
@@ -127,9 +139,10 @@ constexpr To convert(From value) {
   } else {
     using Wide = std::conditional_t<std::is_integral_v<From>, std::int64_t, From>;
     using Limits = std::numeric_limits<To>;
-    if (value >= static_cast<Wide>(Limits::max())) return Limits::max();
-    if (value > static_cast<Wide>(Limits::min())) return static_cast<To>(value);
-    return value <= static_cast<Wide>(Limits::min()) ? Limits::min() : To{0};  // Else a NaN.
+    const auto wide = static_cast<Wide>(value);
+    if (wide >= static_cast<Wide>(Limits::max())) return Limits::max();
+    if (wide > static_cast<Wide>(Limits::min())) return static_cast<To>(wide);
+    return wide <= static_cast<Wide>(Limits::min()) ? Limits::min() : To{0};  // Else a NaN.
   }
 }
 

@@ -28,7 +28,7 @@ void take_from_stream(const Buffer& buffer, std::string_view api, void* stream);
 template <class Api>
 class Native {
  public:
-  using Stream = Api::Stream;
+  using Stream = typename Api::Stream;  // NOLINT(readability-redundant-typename): for hipcc.
 
   // Runs a function that launches the user's own device code, in program order:
   //

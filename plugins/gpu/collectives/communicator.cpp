@@ -1,0 +1,133 @@
+#include "collectives/communicator.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <limits>
+#include <thread>
+
+namespace lockstep::gpu {
+namespace {
+
+// All ranks must cut a tensor into the same chunks.
+std::size_t agree_on_scratch(const plugin::Host& host, const lks_group& group) {
+  const plugin::Store store(group.store);
+  store.put("gpu/scratch", host.option(kScratchOption.name));
+  long long least = std::numeric_limits<int>::max();
+  for (int rank = 0; rank < group.size; ++rank)
+    least = std::min(least, std::stoll(store.get(rank, "gpu/scratch")));
+  if (least < 1)
+    throw plugin::Error(LKS_INVALID_ARGUMENT,
+                        fmt::format("the option scratch_kib is {}, but must be at least 1", least));
+  return static_cast<std::size_t>(least) << 10U;
+}
+
+// Throws LKS_UNSUPPORTED on every rank if any lacks the library.
+nccl::Api load_everywhere(const plugin::Host& host, const lks_group& group) {
+  std::optional<nccl::Api> api;
+  plugin::ErrorSlot error;
+  plugin::guard(&error, [&] { api.emplace(std::string(host.option(kNcclOption.name))); });
+  const plugin::Store store(group.store);
+  store.put("nccl/obstacle", error.text());
+  for (int rank = 0; rank < group.size; ++rank) {
+    const std::string obstacle = store.get(rank, "nccl/obstacle");
+    if (obstacle.empty()) continue;
+    throw plugin::Error(
+        LKS_UNSUPPORTED,
+        fmt::format(
+            "on rank {}, {}. Install {}, or give its path in the option " LOCKSTEP_PLUGIN_NAME
+            ".nccl.",
+            rank, obstacle, vendor::kNccl));
+  }
+  return api.value();  // NOLINT(bugprone-unchecked-optional-access): this rank had no obstacle.
+}
+
+}  // namespace
+
+class Communicator::Request final : public plugin::Request {
+ public:
+  Request(Communicator& owner, Stream& stream, const lks_collective& collective)
+      : owner_(owner), steps_(stream, owner.link_.get()) {
+    add_collective(steps_, collective, owner.place_);
+    if (owner.spare_events_.empty())
+      owner.spare_events_.push_back(std::make_unique<Event>(owner.device_));
+    event_ = std::move(owner.spare_events_.back());
+    owner.spare_events_.pop_back();
+    if (!owner.link_) return;
+    owner.link_->begin(
+        collective.kind == LKS_RECEIVE
+            ? plugin::Call::message(LKS_RECEIVE, collective.type, collective.receive_count)
+            : plugin::Call::of(collective));
+    // The host records an event before this request is enqueued only if it has failed.
+    stream.set_guest([link = owner.link_] {
+      link->fail({LKS_ABORTED, "a collective was given up"});
+      link->close();
+    });
+  }
+
+  Request(const Request&) = delete;
+  Request& operator=(const Request&) = delete;
+  ~Request() override {
+    (state_ == LKS_REQUEST_DONE ? owner_.spare_events_ : owner_.spent_events_)
+        .push_back(std::move(event_));
+  }
+
+  int test() override {
+    if (state_ == LKS_REQUEST_WAITING) {
+      owner_.check();
+      if (!steps_.advance()) return state_;
+      steps_.stream().set_guest(nullptr);
+      steps_.stream().record(*event_);
+      state_ = LKS_REQUEST_ENQUEUED;
+    } else if (state_ == LKS_REQUEST_ENQUEUED) {
+      const bool complete = event_->complete();
+      owner_.check();  // Afterwards, since an abort completes the event too.
+      if (!complete) return state_;
+      if (owner_.link_) owner_.link_->end();
+      state_ = LKS_REQUEST_DONE;
+    }
+    return state_;
+  }
+
+  void wait(std::chrono::nanoseconds limit) noexcept override {
+    std::this_thread::sleep_for(limit);
+  }
+
+ private:
+  Communicator& owner_;
+  Steps steps_;
+  std::unique_ptr<Event> event_;
+  int state_ = LKS_REQUEST_WAITING;
+};
+
+Communicator::Communicator(Device& device, const lks_group& group)
+    : device_(device),
+      scratch_(device.context(), agree_on_scratch(device.host(), group)),
+      place_{group.rank, group.size, scratch_.data(), scratch_.bytes()},
+      link_(group.size > 1 ? Link::open(device, load_everywhere(device.host(), group), group)
+                           : nullptr) {}
+
+Communicator::~Communicator() {
+  if (link_ && !link_->close()) scratch_.leak();
+}
+
+std::unique_ptr<plugin::Request> Communicator::start(plugin::Stream& stream,
+                                                     const lks_collective& collective) {
+  check();
+  return std::make_unique<Request>(*this, static_cast<Stream&>(stream), collective);
+}
+
+void Communicator::abort(
+    const char* cause) noexcept {  // NOLINT(bugprone-exception-escape): only if memory has run out.
+  if (link_) return link_->fail({LKS_ABORTED, cause});
+  const std::scoped_lock lock(mutex_);
+  if (!abort_cause_) abort_cause_ = cause;
+}
+
+void Communicator::check() {
+  if (link_) return link_->check();
+  const std::scoped_lock lock(mutex_);
+  if (abort_cause_) throw plugin::Error(LKS_ABORTED, *abort_cause_);
+}
+
+}  // namespace lockstep::gpu

@@ -1,0 +1,137 @@
+#include "collectives/steps.hpp"
+
+#include <array>
+#include <utility>
+
+namespace lockstep::gpu {
+namespace {
+
+using nccl::Api;
+using nccl::Comm;
+
+constexpr std::array<nccl::Type, plugin::kTypeCount> kTypes{
+    nccl::kF32, nccl::kF64, nccl::kF16, nccl::kBf16, nccl::kI32, nccl::kI64, nccl::kU8};
+
+// NCCL's own order of additions repeats for one set of devices, which is all that these promise.
+void add_sum(Steps& steps, const lks_collective& collective) {
+  steps.call([kind = collective.kind, root = collective.root, count = collective.count,
+              type = kTypes.at(collective.type), input = Pointer(collective.inputs[0]).as(),
+              output = Pointer(collective.output).as(),
+              stream = steps.stream().handle()](const Api& api, Comm comm) {
+    if (kind == LKS_REDUCE)
+      return api.reduce(input, output, count, type, nccl::kSum, root, comm, stream);
+    return (kind == LKS_ALL_REDUCE ? api.all_reduce : api.reduce_scatter)(
+        input, output, count, type, nccl::kSum, comm, stream);
+  });
+}
+
+void add_messages(Steps& steps, const lks_collective& collective, const Place& place) {
+  const std::size_t element = plugin::type_size(collective.type);
+  const bool sends = collective.kind != LKS_RECEIVE;
+  const bool receives = collective.kind != LKS_SEND;
+  std::byte* output = Pointer(collective.output).as();
+  const std::byte* input = sends ? Pointer(collective.inputs[0]).as() : nullptr;
+  if (!sends || !receives || collective.to != place.rank || collective.from != place.rank) {
+    return steps.exchange({{true, input, collective.count * element, collective.to},
+                           {false, output, collective.receive_count * element, collective.from}});
+  }
+  if (collective.count != collective.receive_count) {
+    throw plugin::disagreement(
+        place.rank, plugin::Call::message(LKS_SEND, collective.type, collective.count), place.rank,
+        plugin::Call::message(LKS_RECEIVE, collective.type, collective.receive_count));
+  }
+  steps.copy(output, input, collective.count * element);
+}
+
+void add_movement(Steps& steps, const lks_collective& collective, const Place& place) {
+  const std::size_t bytes = collective.count * plugin::type_size(collective.type);
+  std::byte* output = Pointer(collective.output).as();
+  const std::byte* input =
+      collective.kind == LKS_BROADCAST ? output : Pointer(collective.inputs[0]).as();
+  void* stream = steps.stream().handle();
+  if (place.size == 1) return steps.copy(output, input, bytes);
+  if (collective.kind == LKS_BROADCAST) {
+    return steps.call([=, root = collective.root](const Api& api, Comm comm) {
+      return api.broadcast(input, output, bytes, nccl::kU8, root, comm, stream);
+    });
+  }
+  if (collective.kind == LKS_ALL_GATHER) {
+    return steps.call([=](const Api& api, Comm comm) {
+      return api.all_gather(input, output, bytes, nccl::kU8, comm, stream);
+    });
+  }
+  std::vector<Transfer> transfers;
+  for (int peer = 0; peer < place.size; ++peer) {
+    if (peer == place.rank) continue;
+    transfers.push_back({true, input + peer * bytes, bytes, peer});
+    transfers.push_back({false, output + peer * bytes, bytes, peer});
+  }
+  steps.copy(output + place.rank * bytes, input + place.rank * bytes, bytes);
+  steps.exchange(std::move(transfers));
+}
+
+}  // namespace
+
+void Steps::copy(std::byte* to, const std::byte* from, std::size_t bytes) {
+  add([=, this] { stream_.copy(to, from, bytes); });
+}
+
+void Steps::call(Link::Function function) {
+  add([this, function = std::move(function)] { link_->call(function); });
+}
+
+void Steps::exchange(std::vector<Transfer> transfers) {
+  std::erase_if(transfers, [](const Transfer& transfer) { return transfer.bytes == 0; });
+  if (transfers.empty()) return;
+  call([stream = stream_.handle(), transfers = std::move(transfers)](const Api& api, Comm comm) {
+    nccl::Result result = api.group_start();
+    if (result != nccl::kSuccess) return result;
+    for (const auto& [sends, data, bytes, peer] : transfers) {
+      const nccl::Result own =
+          sends ? api.send(data, bytes, nccl::kU8, peer, comm, stream)
+                : api.receive(const_cast<std::byte*>(data), bytes, nccl::kU8, peer, comm, stream);
+      if (own != nccl::kSuccess && own != nccl::kInProgress) result = own;
+    }
+    const nccl::Result ending = api.group_end();
+    return result != nccl::kSuccess ? result : ending;
+  });
+}
+
+bool Steps::advance() {
+  while (link_ == nullptr || link_->is_ready()) {
+    if (taken_ == steps_.size()) return true;
+    steps_[taken_++]();
+  }
+  return false;
+}
+
+void add_collective(Steps& steps, const lks_collective& collective, const Place& place) {
+  switch (collective.kind) {
+    case LKS_BARRIER:
+      if (place.size == 1) return;
+      return steps.call([place, stream = steps.stream().handle()](const Api& api, Comm comm) {
+        return api.all_reduce(place.scratch, place.scratch, 1, nccl::kU8, nccl::kSum, comm, stream);
+      });
+    case LKS_SEND:
+    case LKS_RECEIVE:
+    case LKS_SEND_RECEIVE: return add_messages(steps, collective, place);
+    case LKS_BROADCAST:
+    case LKS_ALL_GATHER:
+    case LKS_ALL_TO_ALL:
+      if (collective.count > 0) add_movement(steps, collective, place);
+      return;
+    case LKS_ALL_REDUCE:
+    case LKS_REDUCE:
+    case LKS_REDUCE_SCATTER:
+    case LKS_SHARD_SUM:
+      if (collective.count == 0) return;
+      // NCCL's minimum and maximum pass over a NaN.
+      if (collective.kind == LKS_SHARD_SUM || collective.reduction != LKS_SUM || place.size == 1) {
+        return add_tree_reduction(steps, collective, place);
+      }
+      return add_sum(steps, collective);
+    default: throw plugin::Error(LKS_UNSUPPORTED, "the backend does not know this collective");
+  }
+}
+
+}  // namespace lockstep::gpu

@@ -1,0 +1,57 @@
+// A collective as a list of steps, each of which puts work on the stream.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <vector>
+
+#include "collectives/link.hpp"
+#include "stream.hpp"
+
+namespace lockstep::gpu {
+
+struct Transfer {
+  bool sends;
+  const std::byte* data;
+  std::size_t bytes;
+  int peer;
+};
+
+class Steps {
+ public:
+  // There is no link in a job of one rank.
+  Steps(Stream& stream, Link* link) : stream_(stream), link_(link) {}
+
+  [[nodiscard]] Stream& stream() const { return stream_; }
+
+  void add(std::function<void()> step) { steps_.push_back(std::move(step)); }
+  void copy(std::byte* to, const std::byte* from, std::size_t bytes);
+  void call(Link::Function function);
+
+  // All in one group, so that none waits for another.
+  void exchange(std::vector<Transfer> transfers);
+
+  // Takes as many as NCCL is ready for. True once all are on the stream.
+  [[nodiscard]] bool advance();
+
+ private:
+  Stream& stream_;
+  Link* const link_;
+  std::vector<std::function<void()>> steps_;
+  std::size_t taken_ = 0;
+};
+
+// What a rank has for all its collectives.
+struct Place {
+  int rank;
+  int size;
+  std::byte* scratch;
+  std::size_t scratch_bytes;  // The same on every rank.
+};
+
+void add_collective(Steps& steps, const lks_collective& collective, const Place& place);
+
+// A reduction in the order of the shard tree, for which NCCL only moves the data.
+void add_tree_reduction(Steps& steps, const lks_collective& collective, const Place& place);
+
+}  // namespace lockstep::gpu

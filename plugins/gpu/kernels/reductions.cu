@@ -1,0 +1,133 @@
+// Sum, max and argmax over the middle axis of x[outer][length][inner].
+//
+// A team of threads shares each output. Where that would leave the device idle, the axis is cut
+// into bands, and a second launch merges their partial results. All of it follows from the sizes.
+#include <limits>
+
+#include "kernels/teams.cuh"
+
+namespace lockstep::gpu {
+namespace {
+
+constexpr int64_t kEnoughTiles = 1024;
+constexpr int64_t kLeastEach = 32;  // Rows of a band for each thread, to pay for the second launch.
+
+// A block covers `width` neighbouring columns of `slabs` values of the outer axis.
+struct Layout {
+  int64_t outer;
+  int64_t length;
+  int64_t inner;
+  int width = power_of_two_for(inner, 32);
+  int members = power_of_two_for(length, kThreads / width);
+  int slabs = kThreads / width / members;
+  int64_t strips = divide_up(inner, width);
+  int64_t bands = 1;
+
+  [[nodiscard]] constexpr int64_t tiles() const { return divide_up(outer, slabs) * strips * bands; }
+};
+
+template <class T>
+struct Sum {
+  using Partial = T;
+
+  static __device__ T nothing() { return 0; }
+  static __device__ T of(T value, int64_t /*place*/) { return value; }
+  static __device__ T merge(T a, T b) { return a + b; }
+};
+
+template <class T>
+struct Greatest {
+  struct Partial {
+    T value;
+    int64_t place;
+  };
+
+  static __device__ Partial nothing() {
+    return {-std::numeric_limits<T>::infinity(), std::numeric_limits<int64_t>::max()};
+  }
+  static __device__ Partial of(T value, int64_t place) { return {value, place}; }
+  static __device__ Partial of(Partial partial, int64_t /*band*/) { return partial; }
+
+  static __device__ Partial merge(Partial a, Partial b) {
+    const bool a_is_nan = a.value != a.value;  // NOLINT(misc-redundant-expression)
+    const bool b_is_nan = b.value != b.value;  // NOLINT(misc-redundant-expression)
+    if (a.value == b.value || (a_is_nan && b_is_nan)) return a.place < b.place ? a : b;
+    return a_is_nan || a.value > b.value ? a : b;
+  }
+};
+
+// What is kept of a partial result: all of it, its value, or its place.
+template <class Out, class Partial>
+__device__ Out result_of(Partial partial) {
+  if constexpr (std::is_same_v<Out, Partial>) {
+    return partial;
+  } else if constexpr (std::is_same_v<Out, int64_t>) {
+    return partial.place;
+  } else {
+    return partial.value;
+  }
+}
+
+// Writes y[outer][bands][inner].
+template <class Reducer, class Out, class In>
+__global__ void reduce_kernel(Out* y, const In* x, Layout layout) {
+  const int member = thread_in_block() / layout.width % layout.members;
+  const int64_t height = divide_up(layout.length, layout.bands);
+  for_each_tile(layout.tiles(), [&](int64_t tile) {
+    const int64_t column = tile % layout.strips * layout.width + thread_in_block() % layout.width;
+    const int64_t band = tile / layout.strips % layout.bands;
+    const int64_t slab = tile / layout.strips / layout.bands * layout.slabs +
+                         thread_in_block() / (layout.width * layout.members);
+    const bool exists = column < layout.inner && slab < layout.outer;
+    const int64_t end = !exists ? 0 : band + 1 < layout.bands ? (band + 1) * height : layout.length;
+
+    auto partial = Reducer::nothing();
+    for (int64_t row = band * height + member; row < end && row < layout.length;
+         row += layout.members) {
+      partial = Reducer::merge(
+          partial, Reducer::of(x[(slab * layout.length + row) * layout.inner + column], row));
+    }
+    partial = merge_team(partial, layout.members, layout.width,
+                         [](auto a, auto b) { return Reducer::merge(a, b); });
+    if (exists && member == 0)
+      y[(slab * layout.bands + band) * layout.inner + column] = result_of<Out>(partial);
+  });
+}
+
+template <class Reducer, class Out, class T>
+void reduce(Stream& stream, Out* y, const T* x, Layout layout) {
+  using Partial = typename Reducer::Partial;  // NOLINT(readability-redundant-typename): for hipcc.
+  static_assert(kEnoughTiles * kThreads * sizeof(Partial) <= Stream::kScratchBytes);
+  if (layout.tiles() == 0) return;
+  layout.bands = std::max<int64_t>(
+      1, std::min(kEnoughTiles / layout.tiles(), layout.length / (layout.members * kLeastEach)));
+  if (layout.bands == 1)
+    return launch_tiles<reduce_kernel<Reducer, Out, T>>(stream, layout.tiles(), y, x, layout);
+
+  auto* partials = reinterpret_cast<Partial*>(stream.scratch());
+  const Layout rest{layout.outer, layout.bands, layout.inner};
+  launch_tiles<reduce_kernel<Reducer, Partial, T>>(stream, layout.tiles(), partials, x, layout);
+  launch_tiles<reduce_kernel<Reducer, Out, Partial>>(stream, rest.tiles(), y, partials, rest);
+}
+
+template <template <class> class Reducer, bool GivesPlace>
+void reduction(Stream& stream, lks_type type, Pointer y, Pointer x, int64_t outer, int64_t length,
+               int64_t inner) {
+  visit_float(type, [&]<class T>(T) {
+    using Out = std::conditional_t<GivesPlace, int64_t, T>;
+    reduce<Reducer<T>>(stream, y.as<Out>(), x.as<const T>(), Layout{outer, length, inner});
+  });
+}
+
+}  // namespace
+
+OperationList reduction_operations() {
+  static constexpr std::array kList{
+      operation<reduction<Sum, false>>(LKS_OP_SUM, kFloats),
+      operation<reduction<Greatest, false>>(LKS_OP_MAX, kFloats),
+      operation<reduction<Greatest, true>>(LKS_OP_ARGMAX, kFloats),
+  };
+  return kList;
+}
+
+}  // namespace lockstep::gpu

@@ -1,0 +1,53 @@
+#include "range_checks.hpp"
+
+#include <fmt/core.h>
+
+#include <string>
+
+namespace lockstep::gpu {
+namespace {
+
+constexpr std::size_t kRecords = 4096;  // Four times what the host keeps in flight.
+
+}  // namespace
+
+RangeChecks::RangeChecks(const vendor::Context& context) : context_(context), free_(kRecords) {
+  const Scope scope(context_);
+  void* memory = nullptr;
+  check(vendor::allocate_pinned(&memory, kRecords * sizeof(OutOfRange)), "cannot pin memory");
+  records_ = static_cast<OutOfRange*>(memory);
+  for (std::size_t i = 0; i < kRecords; ++i) free_[i] = records_ + i;
+}
+
+RangeChecks::~RangeChecks() {
+  const Scope scope(context_);
+  ignore(vendor::free_pinned(records_));
+}
+
+OutOfRange* RangeChecks::take() {
+  const std::scoped_lock lock(mutex_);
+  if (free_.empty())
+    throw plugin::Error(LKS_FAILED, "too many operations with indices are in flight");
+  OutOfRange* record = free_.back();
+  free_.pop_back();
+  record->place = -1;
+  return record;
+}
+
+void RangeChecks::settle(std::vector<RangeCheck>& checks) {
+  std::string message;
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [record, subject, bound] : checks) {
+    free_.push_back(record);
+    if (record->place < 0 || !message.empty()) continue;
+    message = subject == RangeCheck::Subject::label
+                  ? fmt::format("label {} of row {} is out of range: there are {} classes",
+                                record->value, record->place, bound)
+                  : fmt::format("index {} at place {} is out of range: there are {} rows",
+                                record->value, record->place, bound);
+  }
+  checks.clear();
+  if (!message.empty()) throw plugin::Error(LKS_INVALID_ARGUMENT, message);
+}
+
+}  // namespace lockstep::gpu

@@ -1,0 +1,173 @@
+// What sdk/job's tests, which also run on these backends, cannot see or provoke.
+#include <cuda_runtime_api.h>
+#include <gmock/gmock.h>
+
+#include <csignal>
+
+#include "plugins/gpu/simulated.hpp"
+#include "support/surroundings.hpp"
+
+namespace lockstep::test {
+namespace {
+
+using GpuCollectives = OnSimulatedGpus;
+INSTANTIATE_TEST_SUITE_P(On, GpuCollectives, simulated_backends(), backend_name);
+
+float total_of_ones(const Communicator& world) {
+  const Tensor x = ones(world.runtime(), {1});
+  world.all_reduce(x);
+  return x.item();
+}
+
+// Joins twice, and expects that NCCL has carried nothing.
+void work_through_the_host() {
+  Env env;
+  EXPECT_EQ(total_of_ones(join(env)), 3);
+  EXPECT_EQ(total_of_ones(join(env)), 3);
+  EXPECT_EQ(sim::get("collectives"), 0);
+  env.close();
+}
+
+TEST_P(GpuCollectives, OfRanksThatShareADeviceGoThroughTheHostAndSaySoOnce) {
+  const Outcome outcome = on_ranks(3, work_through_the_host, with("devices=2"));
+  EXPECT_STATUS(outcome, 0);
+  EXPECT_EQ(outcome.err,
+            "lockstep: rank 0: warning: collectives go through the host's memory, which is slower: "
+            "ranks 0 and 2 share one device\n");
+}
+
+TEST_P(GpuCollectives, DoNotTakeEqualNumbersForOneDevice) {
+  const auto rank = [] {
+    const ScopedVariable cuda("CUDA_VISIBLE_DEVICES", std::to_string(own_rank()));
+    const ScopedVariable hip("HIP_VISIBLE_DEVICES", std::to_string(own_rank()));
+    Env env;
+    EXPECT_EQ(total_of_ones(join(env)), 2);
+    EXPECT_EQ(sim::get("collectives"), 1);
+    env.close();
+  };
+  EXPECT_STATUS(on_ranks(2, rank, with()), 0);
+}
+
+TEST_P(GpuCollectives, GoThroughTheHostIfAnyRankLacksTheLibrary) {
+  const auto rank = [] {
+    const ScopedVariable library(is_cuda() ? "LOCKSTEP_SIMCUDA_NCCL" : "LOCKSTEP_SIMHIP_NCCL",
+                                 own_rank() == 1 ? "libmissing.so" : "");
+    work_through_the_host();
+  };
+  const Outcome outcome = on_ranks(3, rank, with());
+  EXPECT_STATUS(outcome, 0);
+  EXPECT_TRUE(has_all(outcome.err, {"through the host", "on rank 1, libmissing.so", ".nccl"}));
+}
+
+TEST_P(GpuCollectives, OnUnlikeDevicesWarnAboutTheBits) {
+  const Outcome outcome = on_ranks(2, [] { std::ignore = join(Env()); }, with("sliced_device=1"));
+  EXPECT_STATUS(outcome, 0);
+  EXPECT_TRUE(has_all(outcome.err, {"4 multiprocessors", "rank 1 has", "2 multiprocessors"}));
+}
+
+TEST_P(GpuCollectives, ThatNeverEndAreAbortedAndLeaveTheDeviceUsable) {
+  const auto rank = [] {
+    const Env env({.timeout = 3});
+    const Communicator world = join(env);
+    EXPECT_EQ(total_of_ones(world), 2);
+    sim::set("nccl_hangs", 1);
+    EXPECT_THAT([&] { total_of_ones(world); },
+                testing::ThrowsMessage<Error>(testing::HasSubstr(
+                    "all_reduce(1 x f32, sum) did not finish on the devices within 3 s")));
+    EXPECT_EQ(sum(ones(env, {4})).item(), 4);
+  };
+  EXPECT_STATUS(on_ranks(2, rank, with()), 0);
+}
+
+TEST_P(GpuCollectives, AreAbortedWhileTheUsersThreadIsStuckInTheRuntime) {
+  const auto rank = [] {
+    const Env env({.timeout = 3});
+    const Communicator world = join(env);
+    void* memory = nullptr;
+    cudaSetDevice(env.settings().device);
+    cudaMalloc(&memory, 4);
+    const Tensor x = ones(env, {1});
+    sim::set("nccl_hangs", 1);
+    world.all_reduce(x);
+    ASSERT_TRUE(eventually([] { return sim::get("collectives") == 1; }));
+    cudaFree(memory);  // It waits for the whole device.
+    x.wait();
+  };
+  const Outcome outcome = on_ranks(2, rank, with());
+  EXPECT_STATUS(outcome, 1);
+  EXPECT_TRUE(has_all(outcome.err, {"did not finish"}));
+}
+
+TEST_P(GpuCollectives, WhoseAbortHangsTooLoseTheDevice) {
+  const auto rank = [] {
+    const Env env;
+    const Communicator world = join(env);
+    for (const char* fault : {"nccl_hangs", "abort_hangs", "nccl_error"}) sim::set(fault, 2);
+    EXPECT_THROW(total_of_ones(world), Error);
+    EXPECT_ERROR(sum(ones(env, {4})).item(), device_lost, "still holds the device");
+  };
+  EXPECT_STATUS(on_ranks(2, rank, with()), 0);
+}
+
+TEST_P(GpuCollectives, PassAnErrorOfTheLibraryOnToEveryRank) {
+  const auto rank = [] {
+    const Env env;
+    const Communicator world = join(env);
+    world.barrier();
+    sim::set("nccl_hangs", 1);
+    if (world.rank() == 1) sim::set("nccl_error", 2);
+    EXPECT_THAT([&] { total_of_ones(world); },
+                testing::ThrowsMessage<Error>(testing::HasSubstr("simulated network error")));
+  };
+  EXPECT_STATUS(on_ranks(3, rank, with()), 0);
+}
+
+TEST_P(GpuCollectives, NameARankThatDiesInTheMiddleOfOne) {
+  const auto rank = [] {
+    std::signal(SIGTERM, SIG_IGN);
+    const Env env;
+    const Communicator world = join(env);
+    const Tensor x = ones(env, {1});
+    x.wait();
+    sim::set("nccl_hangs", 1);
+    world.all_reduce(x);
+    // By the time that more work has gone through the device, the call has been announced.
+    if (world.rank() == 1 && sum(ones(env, {3})).item() == 3) raise(SIGKILL);
+    x.wait();
+  };
+  const Outcome outcome = on_ranks(2, rank, with());
+  EXPECT_STATUS(outcome, 128 + SIGKILL);
+  EXPECT_TRUE(has_all(outcome.err, {"rank 1 died"}));
+}
+
+TEST_P(GpuCollectives, FailOnEveryRankIfAnInputFailsOnlyOnTheDevice) {
+  const auto rank = [] {
+    const Env env;
+    const Communicator world = join(env);
+    sim::set("held", 1);
+    const Tensor x = gather_rows(ones(env, {1}), tensor(env, Indices{world.rank()}));
+    world.all_reduce(x);
+    const Tensor y = relu(x);
+    ASSERT_TRUE(eventually([] { return sim::get("collectives") == 1; }));
+    sim::set("held", 0);
+    const ErrorCode code = world.rank() == 1 ? ErrorCode::invalid_argument : ErrorCode::peer_failed;
+    EXPECT_TRUE(throws([&] { y.wait(); }, code, {"gather_rows", "index 1"}));
+  };
+  EXPECT_STATUS(on_ranks(2, rank, with()), 0);
+}
+
+TEST_P(GpuCollectives, TellThePeersOfALostDevice) {
+  const auto rank = [] {
+    const Env env;
+    const Communicator world = join(env);
+    world.barrier();
+    if (world.rank() == 1) sim::set("sticky_error", 714);
+    total_of_ones(world);
+  };
+  const Outcome outcome = on_ranks(2, rank, with());
+  EXPECT_STATUS(outcome, 1);
+  EXPECT_TRUE(has_all(outcome.err, {"error 714", "lockstep: rank 1 (process"}));
+}
+
+}  // namespace
+}  // namespace lockstep::test

@@ -1,0 +1,233 @@
+#include <cuda_runtime_api.h>
+
+#include <thread>
+
+#include "plugins/gpu/simulated.hpp"
+#include "support/surroundings.hpp"
+
+namespace lockstep::test {
+namespace {
+
+using GpuDevice = OnSimulatedGpus;
+INSTANTIATE_TEST_SUITE_P(On, GpuDevice, simulated_backends(), backend_name);
+
+void compute(const Runtime& env) {
+  const Tensor x = tensor(env, std::vector<float>{1, 2, 3, 4}, {2, 2});
+  EXPECT_EQ(sum(matmul(x, x)).item(), 54);
+}
+
+void expect_only_context_on(int device) { EXPECT_EQ(sim::get("contexts"), 1 << device); }
+
+TEST_P(GpuDevice, ARankOpensTheDeviceOfItsLocalRankAndNoOther) {
+  const auto rank = [] {
+    Env env;
+    const Communicator world = join(env);
+    std::thread([&] { compute(env); }).join();
+    world.all_reduce(ones(env, {9}));
+    env.close();
+    expect_only_context_on(own_rank());
+  };
+  const Outcome outcome = on_ranks(3, rank, with());
+  EXPECT_STATUS(outcome, 0);
+  EXPECT_EQ(outcome.err, "");
+}
+
+TEST_P(GpuDevice, TheSettingCountsWithinTheVisibleDevices) {
+  const auto program = [] {
+    compute(Env());
+    expect_only_context_on(5);
+    EXPECT_ERROR(Env({.device = 2}), invalid_setting, "from 0 to 1");
+  };
+  const Variables variables{{"LOCKSTEP_DEVICE", "1"},
+                            {"CUDA_VISIBLE_DEVICES", "3,GPU-51000005"},
+                            {"ROCR_VISIBLE_DEVICES", "GPU-51000005,6,7"},
+                            {"HIP_VISIBLE_DEVICES", "2,0"}};
+  EXPECT_STATUS(in_new_process(program, with("", variables)), 0);
+}
+
+TEST_P(GpuDevice, TheCallersCurrentDeviceIsRestored) {
+  const auto program = [] {
+    const Env env({.device = 1});
+    cudaSetDevice(4);
+    compute(env);
+    int current = -1;
+    cudaGetDevice(&current);
+    EXPECT_EQ(current, 4);
+  };
+  EXPECT_STATUS(in_new_process(program, with()), 0);
+}
+
+TEST_P(GpuDevice, ThatIsHiddenIsNamedWithTheVariable) {
+  const auto program = [] {
+    EXPECT_ERROR(Env(), no_device, "GPU is visible", "_VISIBLE_DEVICES is \"\"");
+  };
+  EXPECT_STATUS(
+      in_new_process(program,
+                     with("", {{is_cuda() ? "CUDA_VISIBLE_DEVICES" : "HIP_VISIBLE_DEVICES", ""}})),
+      0);
+}
+
+TEST_P(GpuDevice, WithNoCodeForItIsAnErrorAndNoAbort) {
+  const auto program = [] {
+    EXPECT_ERROR(Env(), no_device, "no code for this GPU", "_ARCHITECTURES");
+  };
+  EXPECT_STATUS(in_new_process(program, with("load_error=209")), 0);
+}
+
+TEST_P(GpuDevice, ThatIsFullGivesAnErrorToCarryOnFrom) {
+  const auto program = [] {
+    const Env env;
+    std::vector<Tensor> tensors;
+    const auto fill_up = [&] {
+      while (tensors.size() < 100) tensors.push_back(empty(env, {4 << 20}));
+    };
+    EXPECT_ERROR(fill_up(), out_of_memory, "16777216 bytes", "the device has no room");
+    tensors.clear();
+    EXPECT_NO_THROW(empty(env, {12 << 20}).wait());
+    compute(env);
+  };
+  EXPECT_STATUS(in_new_process(program, with("memory=100000000")), 0);
+}
+
+TEST_P(GpuDevice, AfterAStickyErrorIsLostAndTheProcessEnds) {
+  const auto program = [] {
+    const Env env;
+    compute(env);
+    sim::set("sticky_error", 700);
+    EXPECT_ERROR(sum(ones(env, {5})).item(), device_lost, "error 700", "until a new process");
+    EXPECT_ERROR(ones(env, {5}).wait(), device_lost, "error 700");
+  };
+  EXPECT_STATUS(in_new_process(program, with()), 0);
+}
+
+TEST_P(GpuDevice, ThatOutlivesTheRuntimeIsNoFailure) {
+  const auto program = [] {
+    static std::optional<Env> env;
+    static Tensor kept;
+    kept = ones(env.emplace(), {5});
+    kept.wait();
+  };
+  const Outcome outcome = in_new_process(program, with());
+  EXPECT_STATUS(outcome, 0);
+  EXPECT_EQ(outcome.err, "");
+}
+
+TEST_P(GpuDevice, TrainingStepsDoNotWaitForIt) {
+  const auto rank = [] {
+    Env env;
+    const TensorDataset data(ones(env, {64, 3}), zeros(env, {64}, Type::i64));
+    const Classifier model(Sequential(Linear(env, "a", 3, 4), ReLU(), Linear(env, "b", 4, 2)));
+    Sgd sgd({});
+    Trainer trainer(join(env), model, sgd, data, {1, {8, 2}, nullptr, ProgressStyle::none});
+    trainer.on(TrainEvent::train_epoch_begin, "hold", [](const Trainer&) { sim::set("held", 1); });
+    trainer.on(
+        TrainEvent::train_batch_end, "release", [](const Trainer&) { sim::set("held", 0); },
+        once(8));
+    const std::int64_t before = sim::get("synchronizations");
+    EXPECT_EQ(trainer.fit().steps, 8);
+    EXPECT_EQ(sim::get("synchronizations"), before);
+    env.close();
+  };
+  EXPECT_STATUS(on_ranks(2, rank, with()), 0);
+}
+
+TEST_P(GpuDevice, ComputesAndCopiesWhileACollectiveIsRunning) {
+  const auto rank = [] {
+    Env env;
+    const Communicator world = join(env);
+    const Tensor x = ones(env, {5});
+    sim::set("nccl_hangs", 1);
+    world.all_reduce(x);
+    ASSERT_TRUE(eventually([] { return sim::get("collectives") == 1; }));
+    compute(env);
+    sim::set("nccl_hangs", 0);
+    EXPECT_EQ(sum(x).item(), 10);
+    env.close();
+  };
+  EXPECT_STATUS(on_ranks(2, rank, with()), 0);
+}
+
+// These two break Lockstep's ordering from below, and so show that the other tests would notice.
+TEST_P(GpuDevice, AMissingWaitBetweenStreamsIsCaught) {
+  const auto program = [] {
+    const Env env;
+    sim::set("drop_waits", 1);
+    sim::set("held", 1);
+    relu(tensor(env, std::vector<float>{1}));
+    sim::set("held", 0);
+  };
+  const Outcome outcome = in_new_process(program, with());
+  EXPECT_STATUS(outcome, sim::kBreachStatus);
+  EXPECT_TRUE(has_all(outcome.err, {"without waiting for the stream that writes"}));
+}
+
+TEST_P(GpuDevice, ABufferThatIsReusedTooEarlyIsCaught) {
+  const auto program = [] {
+    const Env env;
+    sim::set("early_events", 1);
+    ones(env, {1}).wait();
+    tensor(env, std::vector<float>{1}).wait();
+  };
+  const Outcome outcome = in_new_process(program, with());
+  EXPECT_STATUS(outcome, sim::kBreachStatus);
+  EXPECT_TRUE(has_all(outcome.err, {"without waiting"}));
+}
+
+class Cuda : public testing::Test {
+ protected:
+  static Options options(std::map<std::string, std::string> plugin_options = {}) {
+    return {.backend = "simcuda",
+            .device = 3,
+            .plugin_path = BUILD_FOLDER "/tests/plugins",
+            .plugin_options = std::move(plugin_options)};
+  }
+};
+
+TEST_F(Cuda, EachReasonForNotStartingIsToldApart) {
+  const auto program = [] {
+    const auto fails_with = [](const char* fault, int code, const char* advice) {
+      sim::set(fault, code);
+      EXPECT_ERROR(Env(options()), no_device, "error " + std::to_string(code), advice);
+      sim::set(fault, 0);
+    };
+    fails_with("start_error", 34, "stub");
+    fails_with("start_error", 35, "driver is missing, or too old");
+    fails_with("start_error", 100, "No NVIDIA GPU");
+    fails_with("load_error", 209, "no code");
+    fails_with("load_error", 222, "older than the plugin's PTX");
+  };
+  EXPECT_STATUS(in_new_process(program), 0);
+}
+
+TEST_F(Cuda, Tf32IsOffUnlessAskedFor) {
+  const auto program = [] {
+    const auto product = [](const Env& env) {
+      return matmul(tensor_of(env, {1 + 0x1p-20}, {1, 1}), ones(env, {1, 1})).item();
+    };
+    EXPECT_EQ(product(Env(options())), 1 + 0x1p-20);
+    EXPECT_EQ(product(Env(options({{"simcuda.tf32", "on"}}))), 1);
+  };
+  EXPECT_STATUS(in_new_process(program), 0);
+}
+
+TEST_F(Cuda, HealthGivesErrorsLossOrUnknown) {
+  const auto program = [] {
+    const Env env(options());
+    sim::set("ecc_errors", 2);
+    EXPECT_EQ(health(env).lost, false);
+    EXPECT_EQ(health(env).uncorrected_errors, 2);
+    sim::set("ecc_errors", -1);
+    EXPECT_EQ(health(env).lost, false);
+    EXPECT_EQ(health(env).uncorrected_errors, std::nullopt);
+    EXPECT_TRUE(has_all(health(env).detail, {"Not Supported"}));
+    sim::set("off_the_bus", 1);
+    sim::set("sticky_error", 719);
+    EXPECT_ERROR(ones(env, {1}).wait(), device_lost, "719");
+    EXPECT_EQ(health(env).lost, true);
+    EXPECT_EQ(health(Env({.backend = "cpu"})).lost, std::nullopt);
+  };
+  EXPECT_STATUS(in_new_process(program), 0);
+}
+
+}  // namespace
+}  // namespace lockstep::test

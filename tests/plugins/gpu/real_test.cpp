@@ -1,0 +1,115 @@
+// The real cuda and hip plugins, as far as they go without a GPU.
+#include "end_to_end/fashion.hpp"
+
+namespace lockstep::test {
+namespace {
+
+namespace fs = std::filesystem;
+
+class RealPlugin : public testing::TestWithParam<std::string> {
+ protected:
+  void SetUp() override {
+    if (!fs::exists(file)) GTEST_SKIP() << "its toolkit is not installed";
+  }
+
+  const std::string file = BUILD_FOLDER "/lib/lockstep/liblockstep_" + GetParam() + ".so";
+};
+INSTANTIATE_TEST_SUITE_P(Of, RealPlugin, testing::Values("cuda", "hip"),
+                         [](const auto& test) { return test.param; });
+
+TEST_P(RealPlugin, WithNoGpuFailsWithTheCauseAndTrainsNothing) {
+  const Outcome outcome = run(fashion(2, {}), {{"LOCKSTEP_BACKEND", GetParam()},
+                                               {"CUDA_VISIBLE_DEVICES", ""},
+                                               {"ROCR_VISIBLE_DEVICES", ""}});
+  EXPECT_STATUS(outcome, 1);
+  EXPECT_EQ(outcome.out, "");
+  const bool has_no_driver = GetParam() == "cuda" && !fs::exists("/dev/nvidiactl");
+  EXPECT_TRUE(has_all(outcome.err, {"cannot start the " + GetParam() + " backend",
+                                    has_no_driver ? "driver" : "GPU is visible"}));
+}
+
+TEST_P(RealPlugin, HoldsCodeForEachGpuAndNeedsNoLibraryForCollectives) {
+  const std::string bytes = read_file(file);
+  const std::vector<std::string> marks =
+      GetParam() == "cuda"
+          ? std::vector<std::string>{"-arch sm_75 ", "-arch sm_80 ", "-arch sm_90 ",
+                                     "-arch sm_100 ", "-arch sm_120 "}
+          : std::vector<std::string>{"amdhsa--gfx90a", "amdhsa--gfx1030"};
+  for (const std::string& mark : marks) EXPECT_NE(bytes.find(mark), std::string::npos) << mark;
+  EXPECT_EQ(run({"ldd", file}).out.find("ccl.so"), std::string::npos);
+}
+
+TEST_P(RealPlugin, AUsersKernelBuildsAgainstAnInstalledTree) {
+  const TemporaryFolder folder;
+  const std::string example = SOURCE_FOLDER "/sdk/examples/own_kernel";
+  const std::string tree = folder / "tree";
+  EXPECT_STATUS(run({CMAKE_PROGRAM, "--install", BUILD_FOLDER, "--prefix", tree}), 0);
+  if (GetParam() == "cuda") {
+    EXPECT_STATUS(run({CMAKE_PROGRAM, "-S", example, "-B", folder.path(), "-GNinja",
+                       "-DCMAKE_PREFIX_PATH=" + tree, "-DCMAKE_CUDA_COMPILER=" NVCC_PROGRAM}),
+                  0);
+    EXPECT_STATUS(run({CMAKE_PROGRAM, "--build", folder.path()}), 0);
+  } else {
+    EXPECT_STATUS(run({HIPCC_PROGRAM, "-std=c++20", "--offload-arch=gfx90a", example + "/pi.cu",
+                       "-o", folder / "pi", "-I" + tree + "/include", "-L" + tree + "/lib",
+                       "-Wl,-rpath," + tree + "/lib", "-llockstep_job", "-llockstep_tensor",
+                       "-llockstep_kernel"},
+                      {{"HIP_PLATFORM", "amd"}}),
+                  0);
+  }
+  const Outcome outcome = run({folder / "pi"}, {{"LOCKSTEP_BACKEND", "cpu"}});
+  EXPECT_TRUE(
+      has_all(outcome.err, {"this is " + GetParam() + " code, but the Env has the cpu backend"}));
+}
+
+TEST(GpuCheck, PacksAFolderThatTestsABackendWhereverItIsMoved) {
+  const TemporaryFolder folder;
+  EXPECT_STATUS(run({SOURCE_FOLDER "/tools/gpu/pack", BUILD_FOLDER, folder / "packed"}), 0);
+  fs::rename(folder / "packed", folder / "moved kit");
+  std::uintmax_t bytes = 0;
+  for (const auto& file : fs::directory_iterator(folder / "moved kit")) bytes += file.file_size();
+  EXPECT_LT(bytes, 60'000'000);
+
+  const Outcome on_cpu =
+      run({folder / "moved kit/run", "cpu", folder / "report"}, {{"EPOCHS", "1"}});
+  EXPECT_STATUS(on_cpu, 0);
+  const std::string report = read_file(folder / "report");
+  EXPECT_TRUE(has_all(
+      report, {"PASS operations", "PASS the same bits", "TFLOP/s", "epoch_seconds", "0 failed"}));
+  EXPECT_EQ(report.find(BUILD_FOLDER), std::string::npos);
+
+  const Outcome on_none =
+      run({folder / "moved kit/run", "cuda", folder / "report"}, {{"CUDA_VISIBLE_DEVICES", ""}});
+  EXPECT_STATUS(on_none, 1);
+  EXPECT_TRUE(has_all(read_file(folder / "report"), {"FAIL start"}));
+}
+
+TEST(CpuJob, LoadsNoLibraryOfAGpu) {
+  const Outcome outcome =
+      run(fashion(2, {"--epochs", "1", "--train-limit", "10", "--test-limit", "10"}),
+          {{"LD_DEBUG", "files"}});
+  EXPECT_STATUS(outcome, 0);
+  EXPECT_TRUE(has_all(outcome.err, {"liblockstep_cpu.so"}));
+  for (const char* name : {"libcuda", "libcublas", "libamdhip", "ccl.so", "_cuda.so", "_hip.so"})
+    EXPECT_EQ(outcome.err.find(name), std::string::npos) << name;
+}
+
+TEST(Toolkits, ThatAreMissingLeaveTheirPluginsOutUnlessRequired) {
+  const TemporaryFolder folder;
+  Command configure{CMAKE_PROGRAM,
+                    "-S",
+                    SOURCE_FOLDER,
+                    "-B",
+                    folder.path(),
+                    "-GNinja",
+                    "-DCMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=ON",
+                    "-DHIPCC=OFF"};
+  const Outcome plain = run(configure);
+  EXPECT_STATUS(plain, 0);
+  EXPECT_TRUE(has_all(plain.out, {"Leaving out the cuda plugin", "Leaving out the hip plugin"}));
+  configure.emplace_back("-DLOCKSTEP_REQUIRE=hip");
+  EXPECT_TRUE(has_all(run(configure).err, {"The hip plugin is required"}));
+}
+
+}  // namespace
+}  // namespace lockstep::test

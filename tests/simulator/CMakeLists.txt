@@ -1,0 +1,39 @@
+# The simulated device, and the GPU plugins built against it: simcuda and simhip.
+include(${PROJECT_SOURCE_DIR}/plugins/gpu/gpu.cmake)
+find_package(Boost 1.74 REQUIRED COMPONENTS context)
+
+add_compile_options(-O2)
+
+add_library(simulator SHARED
+  src/blocks.cpp
+  src/control.cpp
+  src/cublas.cpp
+  src/devices.cpp
+  src/fabric.cpp
+  src/memory.cpp
+  src/nccl.cpp
+  src/nvml.cpp
+  src/streams.cpp)
+target_compile_options(simulator PRIVATE -O3)
+target_include_directories(simulator PUBLIC include)
+target_link_libraries(simulator PRIVATE Lockstep::plugin Boost::context Threads::Threads)
+
+# It also goes by the names of the libraries that the plugins open. Unlike a RUNPATH, an RPATH comes
+# before LD_LIBRARY_PATH, where the real ones may be.
+foreach(name IN ITEMS libcuda.so.1 libnccl.so.2 librccl.so.1 libnvidia-ml.so.1)
+  file(CREATE_LINK libsimulator.so ${CMAKE_CURRENT_BINARY_DIR}/${name} SYMBOLIC)
+endforeach()
+target_link_options(simulator INTERFACE LINKER:--disable-new-dtags)
+
+foreach(vendor IN ITEMS cuda hip)
+  lockstep_gpu_plugin(sim${vendor} tests/plugins ${vendor} "the simulator")
+  target_link_libraries(lockstep_sim${vendor} PRIVATE simulator)
+endforeach()
+
+lockstep_device_object(probe ${PROJECT_SOURCE_DIR}/plugins/hip/probe.cu)
+add_executable(simhip_probe ${probe})
+target_link_libraries(simhip_probe PRIVATE simulator)
+add_dependencies(lockstep_simhip simhip_probe)
+set_target_properties(simhip_probe PROPERTIES
+  OUTPUT_NAME liblockstep_simhip.probe
+  RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/plugins)

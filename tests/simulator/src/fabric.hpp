@@ -1,0 +1,46 @@
+// What connects the simulated GPUs of several processes: a stream of bytes for each pair of ranks.
+// It knows nothing of messages or of a peer's death, so ranks that disagree get garbage or hang.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <string>
+#include <vector>
+
+namespace sim {
+
+struct Transfer {
+  bool sends;
+  std::byte* data;
+  std::size_t bytes;
+  int peer;
+};
+
+// It lies in shared memory, and starts as zeros.
+class Fabric {
+ public:
+  static constexpr int kMostRanks = 16;
+
+  // Makes one, and returns the path by which any process can attach it.
+  [[nodiscard]] static std::string create();
+  [[nodiscard]] static Fabric* attach(const char* path);
+
+  // Moves all at once, but those to or from one peer in order. Ends early if `aborted` is set.
+  void move(int rank, std::vector<Transfer> transfers, const std::atomic<bool>& aborted);
+
+  std::array<std::atomic<int>, kMostRanks> devices;  // 1 + each rank's, once it has come.
+
+ private:
+  struct Pipe {
+    std::atomic<std::size_t> written;
+    std::atomic<std::size_t> read;
+    std::array<std::byte, 32 << 10> ring;
+
+    std::size_t advance(const Transfer& transfer);
+  };
+
+  std::array<std::array<Pipe, kMostRanks>, kMostRanks> pipes_;
+};
+
+}  // namespace sim
