@@ -54,7 +54,7 @@ vendor::Blas::Blas(const plugin::Host& host, cudaStream_t stream) {
   check(cudaMalloc(&memory, kWorkspaceBytes + 2 * kMatrixBytes), action);
   workspace_.reset(memory);
   check_blas(cublasSetWorkspace(handle, memory, kWorkspaceBytes), action);
-  float* matrices = static_cast<float*>(memory) + kWorkspaceBytes / sizeof(float);
+  auto* matrices = reinterpret_cast<float*>(static_cast<std::byte*>(memory) + kWorkspaceBytes);
   check(cudaMemsetAsync(matrices, 0, kMatrixBytes, stream), action);
   for (const int flips : {0, 1, 2}) {
     multiply(handle, matrices + kEdge * kEdge, matrices, matrices, kEdge, kEdge, kEdge, flips == 1,

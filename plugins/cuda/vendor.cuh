@@ -17,7 +17,7 @@ __device__ inline int shuffle_xor(int value, int mask) {
 template <auto Kernel, class... Parameters>
 cudaError_t launch(unsigned blocks, unsigned threads, cudaStream_t stream,
                    Parameters... parameters) {
-  std::array<void*, sizeof...(Parameters)> arguments{&parameters...};
+  std::array<void*, sizeof...(Parameters)> arguments{static_cast<void*>(&parameters)...};
   return cudaLaunchKernel(Kernel, dim3(blocks), dim3(threads), arguments.data(), 0, stream);
 }
 

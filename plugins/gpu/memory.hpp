@@ -20,8 +20,8 @@ class Pointer {
   }
 
   template <class T>
-  operator T*()
-      const {  // NOLINT(google-explicit-constructor): a kernel's parameter names the type.
+  // NOLINTNEXTLINE(google-explicit-constructor): a kernel's parameter names the type.
+  operator T*() const {
     return as<T>();
   }
 

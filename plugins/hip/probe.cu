@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include <cstdio>
-#include <cstdlib>
+#include <string>
 
 namespace {
 
@@ -16,7 +16,7 @@ __global__ void nothing() {}
 int main(int argc, char** argv) {
   const rlimit no_core_file{0, 0};
   setrlimit(RLIMIT_CORE, &no_core_file);
-  const int index = argc > 1 ? std::atoi(argv[1]) : -1;
+  const int index = argc > 1 ? std::stoi(argv[1]) : -1;
   int count = 0;
   if (hipGetDeviceCount(&count) == hipSuccess && index >= 0 && hipSetDevice(index) == hipSuccess) {
     hipFuncAttributes attributes{};

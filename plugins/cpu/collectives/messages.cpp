@@ -80,12 +80,11 @@ bool Messages::advance(Transfer& transfer) {
 int Messages::test() {
   bool moved = false;
   for (std::optional<Transfer>& transfer : transfers_) {
+    if (!transfer) continue;
+    Transfer& open = *transfer;
     // Twice, so that a small message and its Call go in one test.
-    for (int count = 0; count < 2; ++count) {
-      if (!transfer || !advance(*transfer)) break;
-      moved = true;
-      if (transfer->done == transfer->size) transfer.reset();
-    }
+    for (int count = 0; count < 2 && open.done < open.size && advance(open); ++count) moved = true;
+    if (open.done == open.size) transfer.reset();
   }
   if (!moved) {
     check_absent();

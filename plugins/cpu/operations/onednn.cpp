@@ -52,6 +52,7 @@ void keep_kernels_at_exit() {
 
   const auto* symbols = reinterpret_cast<const ElfW(Sym)*>(entry(DT_SYMTAB));
   const auto* names = reinterpret_cast<const char*>(entry(DT_STRTAB));
+  if (symbols == nullptr || names == nullptr) return;
   const std::span imports(reinterpret_cast<const ElfW(Rela)*>(entry(DT_JMPREL)),
                           entry(DT_PLTRELSZ) / sizeof(ElfW(Rela)));
   for (const ElfW(Rela) & import : imports) {

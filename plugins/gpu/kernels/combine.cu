@@ -51,7 +51,9 @@ void compile(Program& program, std::span<const Term> terms) {
     program.terms[program.size++] = terms[0].data;
     return;
   }
-  for (const auto child : plugin::children_of(terms)) compile(program, child);
+  const auto [left, right] = plugin::children_of(terms);
+  compile(program, left);
+  compile(program, right);
   ++program.merges[program.size - 1];
 }
 

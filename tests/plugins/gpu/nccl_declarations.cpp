@@ -7,7 +7,7 @@
 
 namespace lockstep::gpu::nccl {
 
-constexpr bool same(int ours, int theirs) { return ours == theirs; }
+static constexpr bool same(int ours, int theirs) { return ours == theirs; }
 
 static_assert(same(kSuccess, ncclSuccess) && same(kInProgress, ncclInProgress) &&
               same(kSum, ncclSum));

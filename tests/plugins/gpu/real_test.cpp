@@ -45,9 +45,10 @@ TEST_P(RealPlugin, AUsersKernelBuildsAgainstAnInstalledTree) {
   const std::string tree = folder / "tree";
   EXPECT_STATUS(run({CMAKE_PROGRAM, "--install", BUILD_FOLDER, "--prefix", tree}), 0);
   if (GetParam() == "cuda") {
-    EXPECT_STATUS(run({CMAKE_PROGRAM, "-S", example, "-B", folder.path(), "-GNinja",
-                       "-DCMAKE_PREFIX_PATH=" + tree, "-DCMAKE_CUDA_COMPILER=" NVCC_PROGRAM}),
-                  0);
+    EXPECT_STATUS(
+        run({CMAKE_PROGRAM, "-S", example, "-B", folder.path(), "-GNinja",
+             "-DCMAKE_PREFIX_PATH=" + tree, std::string("-DCMAKE_CUDA_COMPILER=") + NVCC_PROGRAM}),
+        0);
     EXPECT_STATUS(run({CMAKE_PROGRAM, "--build", folder.path()}), 0);
   } else {
     EXPECT_STATUS(run({HIPCC_PROGRAM, "-std=c++20", "--offload-arch=gfx90a", example + "/pi.cu",

@@ -66,7 +66,7 @@ std::atomic<int> running{0};
 thread_local int group_depth = 0;
 thread_local Work group;
 
-void start(Work work) {
+void start(const Work& work) {
   count("collectives");
   ++running;
   ++work.comm->running;
@@ -202,7 +202,7 @@ int ncclCommInitRankConfig(void** comm, int size, UniqueId id, int rank, const v
 int ncclCommGetAsyncError(void* handle, int* state) {
   Comm& comm = *static_cast<Comm*>(handle);
   comm.check_alive();
-  if (comm.polls_left > 0 && --comm.polls_left == 0) {
+  if (std::exchange(comm.polls_left, std::max(comm.polls_left - 1, 0)) == 1) {
     reserve(comm.waiting.stream, false);
     start(comm.waiting);
   }

@@ -1,6 +1,4 @@
 // NVML, which numbers the host's GPUs whatever hides them from the runtime.
-#include <cstdio>
-
 #include "simulator.hpp"
 
 namespace {
@@ -34,10 +32,10 @@ const char* nvmlErrorString(Result result) {
 }
 
 Result nvmlDeviceGetHandleByPciBusId_v2(const char* address, void** device) {
-  unsigned bus = 0;
   if (users == 0) return kUninitialized;
-  if (std::sscanf(address, "0000:%x:00.0", &bus) != 1 || bus - 0x10 >= sim::get("devices"))
-    return kNotFound;
+  const std::string text = address;
+  if (!text.starts_with("0000:") || !text.ends_with(":00.0")) return kInvalidArgument;
+  if (std::stoi(text.substr(5), nullptr, 16) - 0x10 >= sim::get("devices")) return kNotFound;
   *device = &users;
   return sim::get("off_the_bus") != 0 ? kLost : kSuccess;
 }

@@ -54,7 +54,7 @@ struct FunctionAttributes {};
 // NOLINTEND(*-avoid-c-arrays,readability-identifier-naming)
 
 // The latest choice before the runtime starts holds.
-bool choose(Flavour flavour) noexcept;
+bool choose(Flavour chosen) noexcept;
 
 Status get_last_error();
 const char* describe(Status status);

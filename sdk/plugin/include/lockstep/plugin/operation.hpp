@@ -11,9 +11,11 @@
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
+#include <list>
 #include <span>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
 #include <lockstep/plugin/abi.h>
 #include <lockstep/plugin/backend.hpp>
@@ -81,13 +83,13 @@ using OperationList = std::span<const lks_operation>;
 // The table of some static arrays of operations. Make it once: its list is never freed, because an
 // exit handler may still compute.
 inline lks_operations table_of(std::initializer_list<OperationList> parts) {
-  std::size_t size = 0;
-  for (const OperationList part : parts) size += part.size();
-  auto** const list = new const lks_operation* [size + 1] {};
-  for (auto** next = list; const OperationList part : parts) {
-    for (const lks_operation& entry : part) *next++ = &entry;
+  static auto* const kLists = new std::list<std::vector<const lks_operation*>>;
+  auto* const list = &kLists->emplace_back();
+  for (const OperationList part : parts) {
+    for (const lks_operation& entry : part) list->push_back(&entry);
   }
-  return {sizeof(lks_operations), list};
+  list->push_back(nullptr);
+  return {sizeof(lks_operations), list->data()};
 }
 
 }  // namespace lockstep::plugin
