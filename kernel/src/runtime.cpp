@@ -132,6 +132,7 @@ void Runtime::wait(const Buffer& buffer) const { detail::wait_for(*this, buffer,
 
 void Runtime::wait() const {
   core_->scheduler.drain();
+  core_->memory.await_deleters();
   const auto unseen = core_->scheduler.executor().failures().take_unseen();
   if (unseen.empty()) return;
   for (const auto& failure : std::span(unseen).subspan(1))

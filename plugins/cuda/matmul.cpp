@@ -1,6 +1,9 @@
 // The matrix product, on cuBLAS.
 #include <cublas_v2.h>
 
+#include <atomic>
+#include <cstdlib>
+
 #include "kernels/operations.hpp"
 
 namespace lockstep::gpu {
@@ -8,19 +11,24 @@ namespace {
 
 constexpr std::size_t kWorkspaceBytes = std::size_t{32} << 20U;
 
-void check_blas(cublasStatus_t status, const char* action) {
+std::atomic<bool> exiting{false};
+
+void check_blas(cudaStream_t stream, cublasStatus_t status, const char* action) {
   if (status == CUBLAS_STATUS_SUCCESS) return;
-  check(cudaGetLastError(), action);  // It says more, such as that the device is lost.
+  // cuBLAS has a runtime of its own, so a lost device shows in ours only at a call that touches it.
+  if (const Status state = cudaStreamQuery(stream); state != cudaErrorNotReady)
+    check(state, action);
   throw plugin::Error(status == CUBLAS_STATUS_ALLOC_FAILED ? LKS_OUT_OF_MEMORY : LKS_FAILED,
                       std::string(action) + ": " + cublasGetStatusName(status));
 }
 
 // cuBLAS is column-major, so it is asked for the transpose: c^T = B^T A^T.
-void multiply(cublasHandle_t handle, float* c, const float* a, const float* b, int64_t m, int64_t n,
-              int64_t k, bool flip_a, bool flip_b) {
+void multiply(cudaStream_t stream, cublasHandle_t handle, float* c, const float* a, const float* b,
+              int64_t m, int64_t n, int64_t k, bool flip_a, bool flip_b) {
   const float one = 1;
   const float zero = 0;
   check_blas(
+      stream,
       cublasSgemm_64(handle, flip_b ? CUBLAS_OP_T : CUBLAS_OP_N, flip_a ? CUBLAS_OP_T : CUBLAS_OP_N,
                      n, m, k, &one, b, flip_b ? k : n, a, flip_a ? m : k, &zero, c, n),
       "cuBLAS cannot multiply");
@@ -30,20 +38,23 @@ void matmul(Stream& stream, lks_type type, Pointer c, Pointer a, Pointer b, int6
             int64_t k, int64_t transpose_a, int64_t transpose_b) {
   if (m == 0 || n == 0 || k == 0) return fill(stream, type, c, m * n, 0);
   const Scope scope(stream.context());
-  multiply(stream.blas().handle(), c.as<float>(), a.as<float>(), b.as<float>(), m, n, k,
-           transpose_a != 0, transpose_b != 0);
+  multiply(stream.handle(), stream.blas().handle(), c.as<float>(), a.as<float>(), b.as<float>(), m,
+           n, k, transpose_a != 0, transpose_b != 0);
 }
 
 }  // namespace
 
 vendor::Blas::Blas(const plugin::Host& host, cudaStream_t stream) {
   cublasHandle_t handle = nullptr;
-  check_blas(cublasCreate(&handle), "cannot start cuBLAS");
-  handle_.reset(handle, cublasDestroy);
+  check_blas(stream, cublasCreate(&handle), "cannot start cuBLAS");
+  handle_.reset(handle, [](cublasHandle_t used) {
+    if (!exiting) cublasDestroy(used);
+  });
   const char* action = "cannot set up cuBLAS";
-  check_blas(cublasSetStream(handle, stream), action);
+  check_blas(stream, cublasSetStream(handle, stream), action);
   const bool tf32 = host.option(kTf32.name) == "true";
-  check_blas(cublasSetMathMode(handle, tf32 ? CUBLAS_TF32_TENSOR_OP_MATH : CUBLAS_DEFAULT_MATH),
+  check_blas(stream,
+             cublasSetMathMode(handle, tf32 ? CUBLAS_TF32_TENSOR_OP_MATH : CUBLAS_DEFAULT_MATH),
              action);
 
   // cuBLAS repeats its bits only if each stream has a workspace of its own. The matrices after it
@@ -53,14 +64,18 @@ vendor::Blas::Blas(const plugin::Host& host, cudaStream_t stream) {
   void* memory = nullptr;
   check(cudaMalloc(&memory, kWorkspaceBytes + 2 * kMatrixBytes), action);
   workspace_.reset(memory);
-  check_blas(cublasSetWorkspace(handle, memory, kWorkspaceBytes), action);
+  check_blas(stream, cublasSetWorkspace(handle, memory, kWorkspaceBytes), action);
   auto* matrices = reinterpret_cast<float*>(static_cast<std::byte*>(memory) + kWorkspaceBytes);
   check(cudaMemsetAsync(matrices, 0, kMatrixBytes, stream), action);
   for (const int flips : {0, 1, 2}) {
-    multiply(handle, matrices + kEdge * kEdge, matrices, matrices, kEdge, kEdge, kEdge, flips == 1,
-             flips == 2);
+    multiply(stream, handle, matrices + kEdge * kEdge, matrices, matrices, kEdge, kEdge, kEdge,
+             flips == 1, flips == 2);
   }
   check(cudaStreamSynchronize(stream), action);
+
+  // Only now, so that it runs before the exit handlers of cuBLAS, which cannot be called after
+  // them.
+  [[maybe_unused]] static const int kRegistered = std::atexit([] { exiting = true; });
 }
 
 OperationList matmul_operations() {

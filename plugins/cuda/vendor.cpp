@@ -61,6 +61,10 @@ std::string advice(cudaError_t error) {
       return "The driver is older than the plugin's PTX. Update it, or add the GPU to "
              "LOCKSTEP_CUDA_ARCHITECTURES and build again.";
     case 803: return "The driver's libraries do not match its kernel module. Restart the host.";
+    case 802: return "The GPUs' fabric is not ready. Start nvidia-fabricmanager.";
+    case 804:
+      return "The driver's compatibility package does not suit this GPU. Take it off "
+             "LD_LIBRARY_PATH.";
     default: return {};
   }
 }

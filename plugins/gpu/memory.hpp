@@ -30,10 +30,11 @@ class Pointer {
 };
 
 // Both may wait for the whole device.
-[[nodiscard]] inline void* allocate_on(const vendor::Context& context, std::size_t bytes) {
+[[nodiscard]] inline void* allocate_on(const vendor::Context& context, std::size_t bytes,
+                                       const char* failure = "the device has no room") {
   const Scope scope(context);
   void* address = nullptr;
-  check(GPU(Malloc)(&address, bytes), "the device has no room");
+  check(GPU(Malloc)(&address, bytes), failure);
   return address;
 }
 
@@ -45,9 +46,9 @@ inline void free_on(const vendor::Context& context, void* address) noexcept {
 // Memory that the plugin keeps for the work of one stream.
 class Scratch {
  public:
-  Scratch(const vendor::Context& context, std::size_t bytes)
+  Scratch(const vendor::Context& context, std::size_t bytes, const char* failure)
       : context_(context),
-        data_(static_cast<std::byte*>(allocate_on(context, bytes))),
+        data_(static_cast<std::byte*>(allocate_on(context, bytes, failure))),
         bytes_(bytes) {}
   Scratch(const Scratch&) = delete;
   Scratch& operator=(const Scratch&) = delete;

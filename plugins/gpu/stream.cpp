@@ -38,7 +38,7 @@ Stream::Stream(Device& device, int role) : device_(device) {
   is_owned_ = true;
   if (role != LKS_STREAM_COMPUTE) return;
   try {
-    scratch_ = std::make_unique<Scratch>(context(), kScratchBytes);
+    scratch_ = std::make_unique<Scratch>(context(), kScratchBytes, action);
     blas_ = std::make_unique<vendor::Blas>(device.host(), handle_);
   } catch (...) {
     release();

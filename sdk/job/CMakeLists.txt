@@ -5,6 +5,7 @@ lockstep_library(job
   src/atomic_file.cpp
   src/channel.cpp
   src/communicator.cpp
+  src/comparison.cpp
   src/exchanges.cpp
   src/health.cpp
   src/join.cpp

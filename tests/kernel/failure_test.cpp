@@ -81,7 +81,8 @@ TEST_P(Failure, ThatNobodyAwaitedIsLoggedByTheDestructor) {
                       {"lockstep: error: instruction \"first\" failed: no luck", "\"second\""}));
 }
 
-TEST_P(Failure, BeyondWhatTheLogKeepsIsStillReported) {
+TEST(Failures, BeyondWhatTheLogKeepsAreStillReported) {
+  Env env(on("cpu"));
   std::vector<Buffer> buffers(100);
   for (Buffer& buffer : buffers) fail_writing(buffer = env.allocate(4));
   const Buffer all_done = env.allocate(0);

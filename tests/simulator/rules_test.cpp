@@ -233,6 +233,21 @@ TEST(Rules, NcclWantsOneRankForEachDevice) { EXPECT_THAT_IN_A_CHILD(Comm(2).stat
 
 TEST(Rules, NcclMustNotBlock) { EXPECT_BREACH(Comm(1, 1), "blocking"); }
 
+TEST(Rules, NcclMustBeCalledFromOneThread) {
+  EXPECT_BREACH(WITH_GPU(const Comm comm; std::thread([&] { comm.sum(g); }).join()),
+                "second thread");
+}
+
+TEST(Rules, LibrariesMustNotBeCalledAfterTheirExitHandlers) {
+  static cublasHandle_t handle = nullptr;
+  static const Comm* comm = nullptr;
+  EXPECT_BREACH((std::atexit([] { cublasDestroy(handle); }), cublasCreate(&handle), std::exit(0)),
+                "cuBLAS was called after");
+  EXPECT_BREACH(
+      (std::atexit([] { comm->api.finalize(comm->handle); }), comm = new Comm, std::exit(0)),
+      "NCCL was called after");
+}
+
 TEST(Rules, ACallInProgressMustBePolledFirst) {
   EXPECT_BREACH(WITH_GPU(Comm().sum(g); cudaEventRecord(g.event, g.first)),
                 "stream was used while");

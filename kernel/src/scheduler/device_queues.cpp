@@ -1,6 +1,7 @@
 #include "scheduler/device_queues.hpp"
 
 #include <algorithm>
+#include <utility>
 
 namespace lockstep::detail {
 
@@ -23,13 +24,22 @@ DeviceQueues::~DeviceQueues() {
 
 void DeviceQueues::begin(const Node& node) {
   const Tickets after = dependencies_of(node);
-  const std::scoped_lock lock(mutex_);
-  if (device_.abandoned()) std::rethrow_exception(device_.loss());
-  for (std::size_t stream = 0; stream < kStreamCount; ++stream) {
-    const Queue& other = queues_[stream];
-    if (&other == &queue(node.lane) || after[stream] <= other.completed) continue;
-    call("cannot order two streams", device_.backend().stream_wait, device_.stream(node.lane),
-         other.flights[after[stream] - other.completed - 1].event);
+  std::array<lks_event*, kStreamCount> events{};
+  {
+    const std::scoped_lock lock(mutex_);
+    if (device_.abandoned()) std::rethrow_exception(device_.loss());
+    for (std::size_t stream = 0; stream < kStreamCount; ++stream) {
+      const Queue& other = queues_[stream];
+      if (&other == &queue(node.lane) || after[stream] <= other.completed) continue;
+      events[stream] = other.flights[after[stream] - other.completed - 1].event;
+    }
+    queue(node.lane).awaited = events;
+  }
+  // Outside the lock, because a stream whose queue is full blocks.
+  for (lks_event* event : events) {
+    if (event != nullptr)
+      call("cannot order two streams", device_.backend().stream_wait, device_.stream(node.lane),
+           event);
   }
 }
 
@@ -51,8 +61,15 @@ lks_event* DeviceQueues::record_event(Lane lane) {
   {
     const std::scoped_lock lock(mutex_);
     if (device_.abandoned()) return nullptr;
-    if (!spare_events_.empty()) {
-      event = spare_events_.back();
+    queue(lane).awaited = {};
+    const auto is_unawaited = [this](lks_event* spare) {
+      return std::ranges::none_of(queues_, [&](const Queue& other) {
+        return std::ranges::count(other.awaited, spare) > 0;
+      });
+    };
+    if (const auto spare = std::ranges::find_if(spare_events_, is_unawaited);
+        spare != spare_events_.end()) {
+      event = std::exchange(*spare, spare_events_.back());
       spare_events_.pop_back();
     }
   }

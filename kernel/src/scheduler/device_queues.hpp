@@ -67,6 +67,7 @@ class DeviceQueues {
   struct Queue {
     std::mutex stream_lock;
     std::deque<Flight> flights;  // Guarded by mutex_. The first has ticket completed + 1.
+    std::array<lks_event*, kStreamCount> awaited{};  // Likewise. Not to be recorded again for now.
     std::atomic<std::uint64_t> completed{0};
   };
 

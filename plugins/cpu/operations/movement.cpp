@@ -40,6 +40,7 @@ void cast(Stream& stream, lks_type type, Pointer y, Pointer x, int64_t count, in
 
 void gather_rows(Stream& stream, lks_type type, Pointer y, Pointer table, Pointer indices,
                  int64_t count, int64_t rows, int64_t columns) {
+  if (columns == 0) return;
   const int64_t bytes = columns * static_cast<int64_t>(plugin::type_size(type));
   spread(stream.host(), count, rows_per_piece(columns), [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {

@@ -47,14 +47,19 @@ nccl::Api load_everywhere(const plugin::Host& host, const lks_group& group) {
 class Communicator::Request final : public plugin::Request {
  public:
   Request(Communicator& owner, Stream& stream, const lks_collective& collective)
-      : owner_(owner), steps_(stream, owner.link_.get()) {
-    add_collective(steps_, collective, owner.place_);
-    if (owner.spare_events_.empty())
-      owner.spare_events_.push_back(std::make_unique<Event>(owner.device_));
-    event_ = std::move(owner.spare_events_.back());
-    owner.spare_events_.pop_back();
-    if (!owner.link_) return;
-    owner.link_->begin(
+      : owner_(owner), stream_(stream), link_(owner.link_.get()) {
+    const auto steps = std::make_shared<Steps>(stream, link_);
+    add_collective(*steps, collective, owner.place_);
+    if (owner.spare_marks_.empty())
+      owner.spare_marks_.push_back(std::make_unique<Marks>(owner.device_));
+    marks_ = std::move(owner.spare_marks_.back());
+    owner.spare_marks_.pop_back();
+    if (link_ == nullptr) {
+      steps->run();
+      return;
+    }
+    stream.record(marks_->before);
+    number_ = link_->begin(
         collective.kind == LKS_RECEIVE
             ? plugin::Call::message(LKS_RECEIVE, collective.type, collective.receive_count)
             : plugin::Call::of(collective));
@@ -63,28 +68,33 @@ class Communicator::Request final : public plugin::Request {
       link->fail({LKS_ABORTED, "a collective was given up"});
       link->close();
     });
+    link_->start([steps] { steps->run(); });
   }
 
   Request(const Request&) = delete;
   Request& operator=(const Request&) = delete;
   ~Request() override {
-    (state_ == LKS_REQUEST_DONE ? owner_.spare_events_ : owner_.spent_events_)
-        .push_back(std::move(event_));
+    (state_ == LKS_REQUEST_DONE ? owner_.spare_marks_ : owner_.spent_marks_)
+        .push_back(std::move(marks_));
   }
 
   int test() override {
-    if (state_ == LKS_REQUEST_WAITING) {
-      owner_.check();
-      if (!steps_.advance()) return state_;
-      steps_.stream().set_guest(nullptr);
-      steps_.stream().record(*event_);
-      state_ = LKS_REQUEST_ENQUEUED;
-    } else if (state_ == LKS_REQUEST_ENQUEUED) {
-      const bool complete = event_->complete();
-      owner_.check();  // Afterwards, since an abort completes the event too.
-      if (!complete) return state_;
-      if (owner_.link_) owner_.link_->end();
+    if (state_ == LKS_REQUEST_DONE) return state_;
+    const bool is_oldest = link_ == nullptr || link_->is_oldest(number_);
+    // While the stream is busy with what comes first, the collective is waiting for no peer.
+    if (is_oldest && link_ != nullptr && !has_begun_) {
+      has_begun_ = marks_->before.complete();
+      link_->note_progress();
+    }
+    const bool complete = state_ == LKS_REQUEST_ENQUEUED && is_oldest && marks_->after.complete();
+    owner_.check();  // Afterwards, since an abort completes the event too.
+    if (complete) {
+      if (link_ != nullptr) link_->end();
       state_ = LKS_REQUEST_DONE;
+    } else if (state_ == LKS_REQUEST_WAITING && (link_ == nullptr || link_->has_job_ended())) {
+      stream_.set_guest(nullptr);
+      stream_.record(marks_->after);
+      state_ = LKS_REQUEST_ENQUEUED;
     }
     return state_;
   }
@@ -95,14 +105,18 @@ class Communicator::Request final : public plugin::Request {
 
  private:
   Communicator& owner_;
-  Steps steps_;
-  std::unique_ptr<Event> event_;
+  Stream& stream_;
+  Link* const link_;
+  std::unique_ptr<Marks> marks_;
+  std::uint64_t number_ = 0;
+  bool has_begun_ = false;
   int state_ = LKS_REQUEST_WAITING;
 };
 
 Communicator::Communicator(Device& device, const lks_group& group)
     : device_(device),
-      scratch_(device.context(), agree_on_scratch(device.host(), group)),
+      scratch_(device.context(), agree_on_scratch(device.host(), group),
+               "the device has no room for a communicator's memory (see the option scratch_kib)"),
       place_{group.rank, group.size, scratch_.data(), scratch_.bytes()},
       link_(group.size > 1 ? Link::open(device, load_everywhere(device.host(), group), group)
                            : nullptr) {}

@@ -31,12 +31,20 @@ class Communicator final : public plugin::Communicator {
  private:
   class Request;
 
+  // The events around a collective.
+  struct Marks {
+    explicit Marks(Device& device) : before(device), after(device) {}
+
+    Event before;
+    Event after;
+  };
+
   Device& device_;
   Scratch scratch_;
   const Place place_;
   std::shared_ptr<Link> link_;  // Null in a job of one rank.
-  std::vector<std::unique_ptr<Event>> spare_events_;
-  std::vector<std::unique_ptr<Event>> spent_events_;  // Of failed requests. They may be pending.
+  std::vector<std::unique_ptr<Marks>> spare_marks_;
+  std::vector<std::unique_ptr<Marks>> spent_marks_;  // Of failed requests. They may be pending.
 
   std::mutex mutex_;
   std::optional<std::string> abort_cause_;  // Guarded by mutex_.

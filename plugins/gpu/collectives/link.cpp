@@ -2,8 +2,10 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <thread>
+#include <utility>
 
 namespace lockstep::gpu {
 namespace {
@@ -14,17 +16,25 @@ using std::chrono::seconds;
 constexpr milliseconds kTick{50};
 constexpr seconds kPatience{5};  // For an abort or a release.
 
+// Spins at first, since most calls are in progress for only some microseconds.
 template <class Condition>
-void poll_until(Clock::duration limit, const Condition& condition) {
-  const auto deadline = Clock::now() + limit;
-  while (!condition() && Clock::now() < deadline) std::this_thread::sleep_for(milliseconds(1));
+void poll_until(const Condition& condition, Clock::duration limit = Clock::duration::max()) {
+  for (const auto start = Clock::now(); !condition() && Clock::now() - start < limit;) {
+    if (Clock::now() - start < milliseconds(1)) {
+      std::this_thread::yield();
+    } else {
+      std::this_thread::sleep_for(std::chrono::microseconds(200));
+    }
+  }
 }
 
-// A process that exits after a failure must not unload the runtime in the middle of an abort.
 std::atomic<int> failed_links{0};
+std::atomic<bool> exiting{false};
 
-void await_aborts() {
-  poll_until(kPatience, [] { return failed_links == 0; });
+// NCCL's own exit handlers must not come in the middle of an abort, nor any release after them.
+void prepare_for_exit() {
+  poll_until([] { return failed_links == 0; }, kPatience);
+  exiting = true;
 }
 
 }  // namespace
@@ -39,37 +49,39 @@ Link::Link(const Device& device, const nccl::Api& api, const lks_group& group)
 std::shared_ptr<Link> Link::open(const Device& device, const nccl::Api& api,
                                  const lks_group& group) {
   auto link = std::make_shared<Link>(device, api, group);
+  std::thread([link] { link->serve(); }).detach();
   std::thread([link] { link->watch(); }).detach();
+  const auto call = [self = link.get()](Function function) {
+    self->start([self, function = std::move(function)] { self->call(function); });
+    poll_until([self] { return self->has_job_ended(); });
+  };
   try {
     const plugin::Store store(group.store);
-    nccl::Id id{};
+    const auto id = std::make_shared<nccl::Id>();
     if (group.rank == 0) {
-      link->call([&](const nccl::Api&, nccl::Comm) { return api.get_unique_id(&id); });
-      store.put("nccl/id", {id.bytes.data(), id.bytes.size()});
+      call([id](const nccl::Api& own, nccl::Comm) { return own.get_unique_id(id.get()); });
+      store.put("nccl/id", {id->bytes.data(), id->bytes.size()});
     }
-    store.get(0, "nccl/id").copy(id.bytes.data(), id.bytes.size());
-    nccl::Config config;
-    link->call([&](const nccl::Api&, nccl::Comm) {
-      return api.init(&link->comm_, group.size, id, group.rank, &config);
+    store.get(0, "nccl/id").copy(id->bytes.data(), id->bytes.size());
+    call([id, comm = &link->comm_, size = group.size, rank = group.rank, config = nccl::Config()](
+             const nccl::Api& own, nccl::Comm) mutable {
+      return own.init(comm, size, *id, rank, &config);
     });
-    while (!link->is_ready()) std::this_thread::sleep_for(milliseconds(1));
   } catch (...) {
     link->fail({LKS_ABORTED, "the ranks could not connect"});
     link->close();
     throw;
   }
   link->end();
-  // Only now, so that it runs before the exit handlers that NCCL has registered.
-  [[maybe_unused]] static const int kRegistered = std::atexit(await_aborts);
+  // Only now, so that it runs before the handlers that NCCL has registered.
+  [[maybe_unused]] static const int kRegistered = std::atexit(prepare_for_exit);
   return link;
 }
 
-void Link::accept(nccl::Result result) {
-  in_progress_ = result == nccl::kInProgress;
-  if (result == nccl::kSuccess || in_progress_) return;
-  const std::string_view detail = api_.get_last_error(comm_);
-  fail({LKS_FAILED, fmt::format("{} reports: {}{}{}", vendor::kNccl, api_.get_error_string(result),
-                                detail.empty() ? "" : ". ", detail)});
+void Link::start(std::function<void()> job) {
+  const std::scoped_lock lock(mutex_);
+  job_ = std::move(job);
+  for_caller_.notify_one();
 }
 
 nccl::Result Link::state() const {
@@ -79,35 +91,56 @@ nccl::Result Link::state() const {
 }
 
 void Link::call(const Function& function) {
-  const std::scoped_lock lock(calling_);
   check();
-  const Scope scope(context_);
-  accept(function(api_, comm_));
-  check();
+  nccl::Result result = function(api_, comm_);
+  poll_until([&] {
+    check();
+    if (result == nccl::kInProgress) result = state();
+    return result != nccl::kInProgress;
+  });
+  if (result == nccl::kSuccess) return;
+  const std::string_view detail = api_.get_last_error(comm_);
+  throw plugin::Error(
+      LKS_FAILED, fmt::format("{} reports: {}{}{}", vendor::kNccl, api_.get_error_string(result),
+                              detail.empty() ? "" : ". ", detail));
 }
 
-bool Link::is_ready() {
-  const std::scoped_lock lock(calling_);
+bool Link::has_job_ended() {
+  std::unique_lock lock(mutex_);
+  const bool has_ended = !job_;
+  lock.unlock();
   check();
-  if (in_progress_) accept(state());
-  check();
-  return !in_progress_;
+  return has_ended;
 }
 
 void Link::check() {
   const std::scoped_lock lock(mutex_);
-  if (failure_) throw plugin::Error(failure_->code, failure_->what());
+  if (!failure_) return;
+  if (failure_->device_lost) throw plugin::Error::lost_device(failure_->what());
+  throw plugin::Error(failure_->code, failure_->what());
 }
 
-void Link::begin(const plugin::Call& call) {
+std::uint64_t Link::begin(const plugin::Call& call) {
   const std::scoped_lock lock(mutex_);
   open_.emplace_back(call);
+  return ended_ + open_.size() - 1;
+}
+
+bool Link::is_oldest(std::uint64_t number) {
+  const std::scoped_lock lock(mutex_);
+  return number == ended_;
+}
+
+void Link::note_progress() noexcept {
+  const std::scoped_lock lock(mutex_);
+  stalled_ = {};
 }
 
 void Link::end() noexcept {
   const std::scoped_lock lock(mutex_);
   open_.pop_front();
   ++ended_;
+  stalled_ = {};
 }
 
 void Link::fail(const plugin::Error& cause) noexcept {
@@ -115,67 +148,97 @@ void Link::fail(const plugin::Error& cause) noexcept {
   if (failure_ || released_) return;
   failure_ = cause;
   ++failed_links;
-  changed_.notify_all();
+  for_others_.notify_all();
 }
 
 bool Link::close() noexcept {
+  if (exiting) return false;
   std::unique_lock lock(mutex_);
   closing_ = true;
-  changed_.notify_all();
-  return changed_.wait_for(lock, kPatience, [this] { return released_; });
+  for_caller_.notify_one();
+  return for_others_.wait_for(lock, kPatience, [this] { return released_; });
 }
 
-// Returns whether the link has failed.
-bool Link::await_the_end() {
-  Clock::duration stalled{};
-  std::unique_lock lock(mutex_);
-  while (true) {
-    const std::uint64_t seen = ended_;
-    const bool was_busy = !open_.empty();
-    if (changed_.wait_for(lock, kTick, [this] { return failure_ || closing_; }))
-      return failure_.has_value();
+void Link::mark_released() noexcept {
+  const std::scoped_lock lock(mutex_);
+  if (!std::exchange(released_, true) && failure_) --failed_links;
+  for_caller_.notify_one();
+  for_others_.notify_all();
+}
 
-    // Ticks are counted, and not the clock, so that time spent stopped by Ctrl-Z is not.
-    stalled = was_busy && ended_ == seen ? stalled + kTick : Clock::duration{};
-    if (stalled == Clock::duration{}) continue;
-    const std::optional<plugin::Call> oldest = open_.front();
-    lock.unlock();
-    if (stalled >= timeout_) {
-      fail({LKS_TIMEOUT,
-            fmt::format("{} did not finish on the devices within {:g} s. If it is only slow, raise "
-                        "LOCKSTEP_TIMEOUT.",
-                        oldest ? oldest->describe() : "connecting the ranks", timeout_.count())});
-    } else if (const std::unique_lock idle(calling_, std::try_to_lock); idle && comm_ != nullptr) {
-      accept(state());
-    }
-    lock.lock();
+void Link::run(std::function<void()> job) {
+  try {
+    const Scope scope(context_);
+    std::exchange(job, nullptr)();
+  } catch (const plugin::Error& error) {
+    fail(error);
+  } catch (const std::exception& error) {
+    fail({LKS_FAILED, error.what()});
   }
 }
 
-// NCCL may want the peers to take part in this, and they may be busy for long.
-bool Link::finalize() {
+void Link::release() {
+  // NCCL may want the peers to take part in this, and they may be busy for long.
   nccl::Result result = api_.finalize(comm_);
-  poll_until(seconds(2), [&] {
-    return result != nccl::kInProgress || (result = state()) != nccl::kInProgress;
-  });
-  return result == nccl::kSuccess;
+  poll_until([&] { return result != nccl::kInProgress || (result = state()) != nccl::kInProgress; },
+             seconds(2));
+  if (result != nccl::kSuccess) throw plugin::Error(LKS_ABORTED, "this rank has left");
+  api_.destroy(std::exchange(comm_, nullptr));
+  mark_released();
+}
+
+// It stays until the communicator is gone, since an abort may look into its storage.
+void Link::serve() noexcept {  // NOLINT(bugprone-exception-escape): only if memory has run out.
+  std::unique_lock lock(mutex_);
+  while (!released_) {
+    for_caller_.wait_for(lock, kTick,
+                         [this] { return released_ || (!failure_ && (job_ || closing_)); });
+    if (released_ || failure_ || exiting) continue;
+    const bool has_job = static_cast<bool>(job_);
+    std::function<void()> job = job_;
+    if (!job && closing_) job = [this] { release(); };
+    if (!job && !open_.empty() && comm_ != nullptr)
+      job = [this] { call([](const nccl::Api&, nccl::Comm) { return nccl::kInProgress; }); };
+    if (!job) continue;
+    calling_ = true;
+    lock.unlock();
+    run(std::move(job));
+    lock.lock();
+    calling_ = false;
+    if (has_job) job_ = nullptr;
+    if (failure_) for_others_.notify_all();
+  }
 }
 
 void Link::watch() noexcept {  // NOLINT(bugprone-exception-escape): only if memory has run out.
-  const bool failed = await_the_end();
-  if (failed) *abort_deadline_ = Clock::now() + kPatience;
-  // No call starts from now on. One that is stuck ends only through the abort.
-  if (calling_.try_lock_for(seconds(1))) calling_.unlock();
-  if (comm_ != nullptr) {
-    const Scope scope(context_);
-    (!failed && finalize() ? api_.destroy : api_.abort)(comm_);
+  std::unique_lock lock(mutex_);
+  while (!for_others_.wait_for(lock, kTick, [this] { return failure_ || released_; })) {
+    // Ticks are counted, and not the clock, so that time spent stopped by Ctrl-Z is not.
+    if (!open_.empty()) stalled_ += kTick;
+    if (stalled_ <= timeout_) continue;
+    const std::optional<plugin::Call> oldest = open_.front();
+    lock.unlock();
+    fail({LKS_TIMEOUT,
+          fmt::format("{} did not finish on the devices within {:g} s. If it is only slow, raise "
+                      "LOCKSTEP_TIMEOUT.",
+                      oldest ? oldest->describe() : "connecting the ranks", timeout_.count())});
+    lock.lock();
   }
-  if (failed) *abort_deadline_ = Clock::time_point::max();
+  // No call starts from now on. One that is stuck ends only through the abort.
+  for_others_.wait_for(lock, seconds(1), [this] { return !calling_; });
+  if (released_) return;
+  lock.unlock();
 
-  const std::scoped_lock lock(mutex_);
-  released_ = true;
-  if (failure_) --failed_links;
-  changed_.notify_all();
+  // An abort also waits for the device's other work, so it gets as long as a collective does.
+  *abort_deadline_ =
+      Clock::now() + std::chrono::duration_cast<Clock::duration>(
+                         std::max<std::chrono::duration<double>>(kPatience, timeout_));
+  if (comm_ != nullptr && !exiting) {
+    const Scope scope(context_);
+    api_.abort(comm_);
+  }
+  *abort_deadline_ = Clock::time_point::max();
+  mark_released();
 }
 
 }  // namespace lockstep::gpu

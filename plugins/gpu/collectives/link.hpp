@@ -1,8 +1,9 @@
-// One NCCL communicator, and the watchdog that ends it.
+// One NCCL communicator, with the two threads that serve it. Both share its ownership.
 //
-// The watchdog is a thread of its own, since any other may be stuck in the runtime behind the very
-// collective that hangs. It calls nothing of the runtime. It also does the abort and the release,
-// which can hang in turn: nobody waits for those without a deadline.
+// The caller makes all calls but the abort: NCCL keeps a call that is in progress in the storage of
+// the thread that made it. The watchdog enforces the timeout and aborts. It calls nothing of the
+// runtime, where it could be stuck behind the very collective that hangs. An abort or a release can
+// hang in turn, so nobody waits for either without a deadline.
 #pragma once
 
 #include <condition_variable>
@@ -19,7 +20,7 @@
 
 namespace lockstep::gpu {
 
-// Thread-safe. The watchdog shares its ownership.
+// Thread-safe.
 class Link {
  public:
   using Function = std::function<nccl::Result(const nccl::Api&, nccl::Comm)>;
@@ -30,42 +31,50 @@ class Link {
 
   Link(const Device& device, const nccl::Api& api, const lks_group& group);
 
-  // Makes NCCL calls. They are on their stream only once is_ready(), and until then nothing else
-  // may be called here or put on that stream. These three throw once the link has failed.
+  // Has the caller run a job, once the previous one has ended. An exception fails the link.
+  void start(std::function<void()> job);
+
+  // These three throw once the link has failed. call() is for a job, and returns when NCCL has put
+  // its work on the stream.
   void call(const Function& function);
-  [[nodiscard]] bool is_ready();
+  [[nodiscard]] bool has_job_ended();
   void check();
 
-  // The oldest collective that has begun and not ended is the one that the timeout applies to.
-  void begin(const plugin::Call& call);
+  // The timeout applies to the oldest collective that has begun and not ended. begin() returns the
+  // collective's number, and note_progress() starts its time anew.
+  [[nodiscard]] std::uint64_t begin(const plugin::Call& call);
+  [[nodiscard]] bool is_oldest(std::uint64_t number);
+  void note_progress() noexcept;
   void end() noexcept;
 
   // Keeps the first cause, and has the watchdog abort.
   void fail(const plugin::Error& cause) noexcept;
 
-  // Has the watchdog release the communicator. False if that has not ended in time.
+  // Releases the communicator. False if that has not ended in time, or the process is exiting.
   bool close() noexcept;
 
  private:
-  void accept(nccl::Result result);
+  void run(std::function<void()> job);
   [[nodiscard]] nccl::Result state() const;
+  void serve() noexcept;
+  void release();
   void watch() noexcept;
-  [[nodiscard]] bool await_the_end();
-  [[nodiscard]] bool finalize();
+  void mark_released() noexcept;
 
   const nccl::Api api_;
   const vendor::Context context_;
   const std::shared_ptr<AbortDeadline> abort_deadline_;
   const std::chrono::duration<double> timeout_;
-
-  std::timed_mutex calling_;  // Held around NCCL's calls. Taken before mutex_.
-  nccl::Comm comm_ = nullptr;
-  bool in_progress_ = false;  // Guarded by calling_.
+  nccl::Comm comm_ = nullptr;  // The caller's, until it has no job and the link has failed.
 
   std::mutex mutex_;  // Guards the rest.
-  std::condition_variable changed_;
+  std::condition_variable for_caller_;
+  std::condition_variable for_others_;
+  std::function<void()> job_;
+  bool calling_ = false;
   std::deque<std::optional<plugin::Call>> open_;  // An empty one is the joining.
   std::uint64_t ended_ = 0;
+  Clock::duration stalled_{};
   std::optional<plugin::Error> failure_;
   bool closing_ = false;
   bool released_ = false;

@@ -12,6 +12,7 @@ namespace lockstep::gpu::nccl {
 
 // The values and layouts of nccl.h. Version 2.17 is the first with all of them.
 inline constexpr int kVersion = 21700;
+inline constexpr int kOldest = 21900;  // Before it, an abort from another thread can hang.
 enum Result : int { kSuccess = 0, kInProgress = 7 };
 enum Type : int { kU8 = 1, kI32 = 2, kI64 = 4, kF16 = 6, kF32 = 7, kF64 = 8, kBf16 = 9 };
 enum Reduction : int { kSum = 0 };
@@ -35,8 +36,8 @@ using Comm = struct Opaque*;
 struct Api {
   explicit Api(const std::string& name) : library(name) {
     int version = 0;
-    if (get_version(&version) == kSuccess && version >= kVersion) return;
-    throw plugin::Error(LKS_UNSUPPORTED, name + " is older than version 2.17");
+    if (get_version(&version) == kSuccess && version >= kOldest) return;
+    throw plugin::Error(LKS_UNSUPPORTED, name + " is older than version 2.19");
   }
 
   Library library;

@@ -97,14 +97,6 @@ void Steps::exchange(std::vector<Transfer> transfers) {
   });
 }
 
-bool Steps::advance() {
-  while (link_ == nullptr || link_->is_ready()) {
-    if (taken_ == steps_.size()) return true;
-    steps_[taken_++]();
-  }
-  return false;
-}
-
 void add_collective(Steps& steps, const lks_collective& collective, const Place& place) {
   switch (collective.kind) {
     case LKS_BARRIER:

@@ -31,14 +31,15 @@ class Steps {
   // All in one group, so that none waits for another.
   void exchange(std::vector<Transfer> transfers);
 
-  // Takes as many as NCCL is ready for. True once all are on the stream.
-  [[nodiscard]] bool advance();
+  // Puts them on the stream. With a link, this is a job for it.
+  void run() const {
+    for (const auto& step : steps_) step();
+  }
 
  private:
   Stream& stream_;
   Link* const link_;
   std::vector<std::function<void()>> steps_;
-  std::size_t taken_ = 0;
 };
 
 // What a rank has for all its collectives.

@@ -5,41 +5,12 @@
 #include <utility>
 #include <vector>
 
-#include <lockstep/detail/backend.hpp>
-#include <lockstep/plugin/call.hpp>
+#include "loans.hpp"
 
 namespace lockstep::detail {
 namespace {
 
 using Clock = std::chrono::steady_clock;
-using plugin::Call;
-
-// Lends the host's memory to the cpu backend.
-class Loans {
- public:
-  explicit Loans(const Runtime& cpu)
-      : device_(device_of(cpu)),
-        table_(find_extension<lks_foreign_memory>(cpu, LKS_EXTENSION_FOREIGN_MEMORY)) {}
-  Loans(const Loans&) = delete;
-  Loans& operator=(const Loans&) = delete;
-  ~Loans() {
-    for (lks_memory* memory : lent_) table_->unwrap(device_, memory);
-  }
-
-  [[nodiscard]] lks_buffer lend(void* address, std::size_t bytes) {
-    lks_memory* memory = nullptr;
-    if (bytes > 0) {
-      call("", table_->wrap, device_, address, bytes, &memory);
-      lent_.push_back(memory);
-    }
-    return {memory, 0};
-  }
-
- private:
-  lks_device* const device_;
-  const lks_foreign_memory* const table_;
-  std::vector<lks_memory*> lent_;
-};
 
 class Direct : public Task {
  public:
@@ -99,66 +70,12 @@ class Staged final : public Direct {
   Loans loans_;
 };
 
-// Tells the ranks that take part what this one has called, and compares that with their calls.
-class Comparison {
- public:
-  Comparison(Channel& host, const lks_collective& collective, const Placement& place)
-      : collective_(collective), rank_(place.rank), loans_(host.owner()) {
-    const int kind = collective.kind;
-    const bool is_message = kind == LKS_SEND || kind == LKS_RECEIVE || kind == LKS_SEND_RECEIVE;
-    own_ = is_message ? Call::message(LKS_SEND, collective.type, collective.count)
-                      : Call::of(collective);
-    theirs_.resize(is_message ? 1 : place.world_size);
-
-    const lks_buffer input = loans_.lend(&own_, sizeof(Call));
-    lks_collective control{};
-    control.struct_size = sizeof(control);
-    control.kind = is_message ? kind : LKS_ALL_GATHER;
-    control.type = LKS_U8;
-    control.to = collective.to;
-    control.from = collective.from;
-    control.count = kind != LKS_RECEIVE ? sizeof(Call) : 0;
-    control.receive_count = is_message && kind != LKS_SEND ? sizeof(Call) : 0;
-    control.inputs = &input;
-    control.output = loans_.lend(theirs_.data(), theirs_.size() * sizeof(Call));
-    request_ = std::make_unique<Channel::Request>(host, control);
-  }
-
-  // Whether it has ended. Throws if the ranks disagree.
-  [[nodiscard]] bool test() {
-    if (!request_) return true;
-    if (request_->test() != Progress::done) return false;
-    request_.reset();
-    if (collective_.kind == LKS_RECEIVE || collective_.kind == LKS_SEND_RECEIVE) {
-      const auto side = [&](std::int16_t kind) {
-        return Call::message(kind, collective_.type, collective_.receive_count);
-      };
-      if (theirs_[0] != side(LKS_SEND))
-        disagree(collective_.from, theirs_[0], rank_, side(LKS_RECEIVE));
-    }
-    for (int rank = 1; rank < std::ssize(theirs_); ++rank) {
-      if (theirs_[rank] != theirs_[0]) disagree(0, theirs_[0], rank, theirs_[rank]);
-    }
-    return true;
-  }
-
- private:
-  [[noreturn]] static void disagree(int rank, const Call& call, int other_rank, const Call& other) {
-    throw Error(ErrorCode::invalid_argument,
-                plugin::disagreement(rank, call, other_rank, other).what());
-  }
-
-  const lks_collective& collective_;
-  const int rank_;
-  Call own_{};
-  std::vector<Call> theirs_;
-  Loans loans_;
-  std::unique_ptr<Channel::Request> request_;
-};
-
 // A library such as NCCL notices neither ranks that disagree, nor failed input, nor always a death.
 // So a rank announces its call over the host once its input is known to be good, and the collective
 // counts as done only when all have. The device's own work waits for none of this.
+//
+// A peer's host can be stuck in its runtime behind a later collective, which this rank may submit
+// only after this one. So an announcement that is overdue is left for the next collective to await.
 class Supervised final : public Direct {
  public:
   using Direct::Direct;
@@ -170,6 +87,7 @@ class Supervised final : public Direct {
  private:
   // After the device has failed, how long the host may take to find a cause that names a rank.
   static constexpr std::chrono::seconds kInquest{1};
+  static constexpr std::chrono::seconds kOverdue{2};
   static constexpr std::chrono::milliseconds kCheckInterval{100};
 
   Progress advance(const Context& context, Channel::Request& own) override {
@@ -177,13 +95,19 @@ class Supervised final : public Direct {
     if (device_ != Progress::done && !device_error_) test_device(own);
 
     Channel& host = plan.membership->host();
-    if (context.is_settled && !comparison_) {
-      comparison_ = std::make_unique<Comparison>(host, plan.collective,
-                                                 plan.membership->runtime().settings().placement);
+    Comparisons& comparisons = plan.membership->comparisons();
+    if (context.is_settled && comparison_ == 0) {
+      comparison_ = comparisons.add(std::make_unique<Comparison>(
+          host, plan.collective, plan.membership->runtime().settings().placement));
       check_at_ = Clock::now() + kCheckInterval;
     }
-    const bool agreed = comparison_ && comparison_->test();
-    if (agreed && device_ == Progress::done) return Progress::done;
+    const bool agreed = comparison_ != 0 && comparisons.has_ended(comparison_);
+    if (comparison_ != 0 && device_ == Progress::done) {
+      // A barrier is how a job ends, so it leaves nothing open.
+      if (agreed || (plan.collective.kind != LKS_BARRIER && Clock::now() > overdue_at_))
+        return Progress::done;
+      overdue_at_ = std::min(overdue_at_, Clock::now() + kOverdue);
+    }
     if (agreed && Clock::now() >= check_at_) {
       host.check();
       check_at_ = Clock::now() + kCheckInterval;
@@ -209,7 +133,8 @@ class Supervised final : public Direct {
   std::exception_ptr device_error_;
   Clock::time_point inquest_ends_;
   Clock::time_point check_at_;
-  std::unique_ptr<Comparison> comparison_;
+  Clock::time_point overdue_at_ = Clock::time_point::max();
+  std::uint64_t comparison_ = 0;
 };
 
 }  // namespace

@@ -104,11 +104,17 @@ void Membership::check_not_failed() {
 
 // In both, the host's channel goes first: it is the one that tells the peers.
 void Membership::abort(const char* cause) noexcept {
+  was_aborted_ = true;
   if (host_) host_->abort(cause);
   if (backend_) backend_->abort(cause);
 }
 
 void Membership::leave() noexcept {
+  try {
+    comparisons_.finish();
+  } catch (const std::exception& error) {
+    if (!was_aborted_) runtime_.log(LogLevel::error, error.what());  // Else it has been reported.
+  }
   if (host_) host_->leave();
   if (backend_) backend_->leave();
 }

@@ -1,6 +1,7 @@
 // A rank's place in one communicator: its channels, and the order of its calls.
 #pragma once
 
+#include <atomic>
 #include <exception>
 #include <memory>
 #include <mutex>
@@ -10,6 +11,7 @@
 #include <lockstep/runtime.hpp>
 
 #include "channel.hpp"
+#include "comparison.hpp"
 
 namespace lockstep::detail {
 
@@ -35,6 +37,8 @@ class Membership : public std::enable_shared_from_this<Membership> {
   [[nodiscard]] Channel& carrier() const { return backend_ ? *backend_ : *host_; }
   [[nodiscard]] Channel& host() const { return *host_; }
 
+  [[nodiscard]] Comparisons& comparisons() { return comparisons_; }
+
   // Both throw the first error. Later calls share it, so that it is reported once.
   [[noreturn]] void fail(const Error& error);
   void check_not_failed();
@@ -46,6 +50,7 @@ class Membership : public std::enable_shared_from_this<Membership> {
   const std::unique_ptr<Channel> backend_;
   const bool on_stream_;                 // The backend only enqueues its collectives.
   const std::unique_ptr<Channel> host_;  // Stages the data, or else supervises. May be null.
+  Comparisons comparisons_;
 
   // Empty buffers that only put instructions in order.
   const std::shared_ptr<const Buffer> turn_;
@@ -53,6 +58,7 @@ class Membership : public std::enable_shared_from_this<Membership> {
   std::vector<Buffer> receive_turns_;
   std::vector<Use> uses_;
 
+  std::atomic<bool> was_aborted_{false};
   std::mutex mutex_;
   std::exception_ptr failure_;  // Guarded by mutex_.
 };

@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 
 #include <csignal>
+#include <thread>
 
 #include "plugins/gpu/simulated.hpp"
 #include "support/surroundings.hpp"
@@ -100,13 +101,81 @@ TEST_P(GpuCollectives, AreAbortedWhileTheUsersThreadIsStuckInTheRuntime) {
 
 TEST_P(GpuCollectives, WhoseAbortHangsTooLoseTheDevice) {
   const auto rank = [] {
-    const Env env;
+    const Env env({.timeout = 3});
     const Communicator world = join(env);
     for (const char* fault : {"nccl_hangs", "abort_hangs", "nccl_error"}) sim::set(fault, 2);
     EXPECT_THROW(total_of_ones(world), Error);
     EXPECT_ERROR(sum(ones(env, {4})).item(), device_lost, "still holds the device");
   };
   EXPECT_STATUS(on_ranks(2, rank, with()), 0);
+}
+
+TEST_P(GpuCollectives, DoNotCountTheDevicesOwnWorkAgainstTheTimeout) {
+  const auto rank = [] {
+    Env env({.timeout = 2});
+    const Communicator world = join(env);
+    sim::set("held", 1);
+    const Tensor x = ones(env, {1});
+    world.all_reduce(x);
+    std::this_thread::sleep_for(1.5 * env.settings().timeout);
+    sim::set("held", 0);
+    EXPECT_EQ(x.item(), 2);
+    env.close();
+  };
+  EXPECT_STATUS(on_ranks(2, rank, with()), 0);
+}
+
+// Rank 1 frees memory, and so waits for y, which rank 0 submits only once it has x.
+void free_between_collectives(bool in_a_deleter) {
+  Env env;
+  const Communicator world = join(env);
+  void* memory = nullptr;
+  cudaSetDevice(env.settings().device);
+  cudaMalloc(&memory, 4);
+  const Tensor y = ones(env, {1});
+  const Tensor x = ones(env, {1});
+  env.wait();
+  sim::set("held", world.rank());
+  const auto release = [memory] { cudaFree(memory); };
+  if (in_a_deleter) {
+    fill(Tensor(env.wrap(memory, 4, release), {1}), 0);
+  } else {  // The poller destroys this function, and with it the memory's owner.
+    auto work = [owner = std::shared_ptr<void>(memory, [release](void*) { release(); })](
+                    const detail::Context&) {};
+    detail::submit(env, {"own", detail::Lane::compute, {}, detail::task_of(work)});
+  }
+  world.all_reduce(relu(x, into(x)));
+  if (world.rank() == 0) EXPECT_EQ(x.item(), 2);
+  world.all_reduce(y);
+  ASSERT_TRUE(eventually([] { return sim::get("collectives") == 2; }));
+  sim::set("held", 0);
+  EXPECT_EQ(y.item(), 2);
+  env.close();
+}
+
+TEST_P(GpuCollectives, GoOnWhileADeleterWaitsForTheDevice) {
+  EXPECT_STATUS(on_ranks(2, [] { free_between_collectives(true); }, with()), 0);
+}
+
+TEST_P(GpuCollectives, GoOnWhileAPeersPollerIsStuckInTheRuntime) {
+  EXPECT_STATUS(on_ranks(2, [] { free_between_collectives(false); }, with()), 0);
+}
+
+TEST_P(GpuCollectives, OfARankThatIsLeavingStillReachALatePeer) {
+  const TemporaryFolder folder;
+  const auto rank = [] {
+    const Env env;
+    const Communicator world = join(env);
+    const std::string flag = std::getenv("FLAG");
+    const Tensor x = tensor(env, std::vector<float>{world.rank() == 0 ? 7.0F : 0.0F});
+    if (world.rank() == 1) ASSERT_TRUE(eventually([&] { return read_file(flag) == "sent"; }));
+    world.broadcast(x);
+    world.broadcast(x);
+    env.wait();
+    write_file(flag, "sent");
+    EXPECT_EQ(x.item(), 7);
+  };
+  EXPECT_STATUS(on_ranks(2, rank, with("", {{"FLAG", folder / "flag"}})), 0);
 }
 
 TEST_P(GpuCollectives, PassAnErrorOfTheLibraryOnToEveryRank) {

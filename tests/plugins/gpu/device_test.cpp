@@ -105,9 +105,10 @@ TEST_P(GpuDevice, ThatOutlivesTheRuntimeIsNoFailure) {
     static std::optional<Env> env;
     static Tensor kept;
     kept = ones(env.emplace(), {5});
+    join(*env).all_reduce(kept);
     kept.wait();
   };
-  const Outcome outcome = in_new_process(program, with());
+  const Outcome outcome = on_ranks(2, program, with());
   EXPECT_STATUS(outcome, 0);
   EXPECT_EQ(outcome.err, "");
 }

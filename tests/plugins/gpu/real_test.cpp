@@ -1,4 +1,8 @@
 // The real cuda and hip plugins, as far as they go without a GPU.
+#include <gmock/gmock.h>
+
+#include <set>
+
 #include "end_to_end/fashion.hpp"
 
 namespace lockstep::test {
@@ -28,14 +32,35 @@ TEST_P(RealPlugin, WithNoGpuFailsWithTheCauseAndTrainsNothing) {
                                     has_no_driver ? "driver" : "GPU is visible"}));
 }
 
+// A fat binary is a header of 16 bytes, and then images that each have their kind, the sizes of
+// their own header and payload, and their architecture.
+std::set<std::string> images_in(const std::string& bytes) {
+  const auto number = [&](std::size_t at, std::size_t size) {
+    std::size_t value = 0;
+    bytes.copy(reinterpret_cast<char*>(&value), size, at);
+    return value;
+  };
+  std::set<std::string> images;
+  const std::string magic("\x50\xED\x55\xBA\x01\x00\x10\x00", 8);
+  for (auto start = bytes.find(magic); start != std::string::npos;
+       start = bytes.find(magic, start + 1)) {
+    for (std::size_t at = start + 16; at < start + 16 + number(start + 8, 8);
+         at += number(at + 4, 4) + number(at + 8, 8)) {
+      images.insert((number(at, 2) == 1 ? "ptx " : "sm ") + std::to_string(number(at + 28, 4)));
+    }
+  }
+  return images;
+}
+
 TEST_P(RealPlugin, HoldsCodeForEachGpuAndNeedsNoLibraryForCollectives) {
   const std::string bytes = read_file(file);
-  const std::vector<std::string> marks =
-      GetParam() == "cuda"
-          ? std::vector<std::string>{"-arch sm_75 ", "-arch sm_80 ", "-arch sm_90 ",
-                                     "-arch sm_100 ", "-arch sm_120 "}
-          : std::vector<std::string>{"amdhsa--gfx90a", "amdhsa--gfx1030"};
-  for (const std::string& mark : marks) EXPECT_NE(bytes.find(mark), std::string::npos) << mark;
+  if (GetParam() == "cuda") {
+    EXPECT_THAT(images_in(bytes),
+                testing::IsSupersetOf({"ptx 75", "sm 75", "sm 80", "sm 90", "sm 100", "sm 120"}));
+  } else {
+    for (const char* gpu : {"amdhsa--gfx90a", "amdhsa--gfx1030"})
+      EXPECT_NE(bytes.find(gpu), std::string::npos) << gpu;
+  }
   EXPECT_EQ(run({"ldd", file}).out.find("ccl.so"), std::string::npos);
 }
 

@@ -69,7 +69,8 @@ TEST(Faults, ARankThatHasLeftIsNamed) {
     const Env env;
     const Communicator world = join(env);
     if (world.rank() != 0) return;
-    EXPECT_ERROR(all_reduce_and_wait(world), peer_failed, "rank 1 left");
+    EXPECT_ERROR(all_reduce_and_wait(world), peer_failed, "rank 1 left",
+                 "for all_reduce(4 x f32, sum)");
   };
   EXPECT_STATUS(on_ranks(2, rank), 0);
 }

@@ -87,6 +87,7 @@ cublasStatus_t cublasCreate(cublasHandle_t* handle) {
 }
 
 cublasStatus_t cublasDestroy(cublasHandle_t handle) {
+  sim::check_not_unloaded("cuBLAS");
   delete handle;
   return status_of(sim::call([] { return sim::kSuccess; }));
 }

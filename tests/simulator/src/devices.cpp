@@ -101,6 +101,10 @@ bool has_called_runtime() { return called_runtime; }
 int current_device() { return std::max(current, 0); }
 int physical(int device) { return runtime().visible.at(device); }
 
+void check_not_unloaded(const char* library) {
+  if (unloading) breach(std::string(library) + " was called after its exit handlers");
+}
+
 void check_current(int device, const char* what) {
   if (device == current_device()) return;
   breach(std::string(what) + " belongs to device " + std::to_string(device) +

@@ -37,13 +37,15 @@ std::size_t Fabric::Pipe::advance(const Transfer& transfer) {
   return bytes;
 }
 
-void Fabric::move(int rank, std::vector<Transfer> transfers, const std::atomic<bool>& aborted) {
+void Fabric::move(int rank, bool as_messages, std::vector<Transfer> transfers,
+                  const std::atomic<bool>& aborted) {
+  auto& pipes = pipes_.at(as_messages ? 1 : 0);
   while (!transfers.empty() && !aborted) {
     std::set<std::pair<int, bool>> busy;
     std::size_t moved = 0;
     for (Transfer& transfer : transfers) {
       Pipe& pipe =
-          transfer.sends ? pipes_.at(rank).at(transfer.peer) : pipes_.at(transfer.peer).at(rank);
+          transfer.sends ? pipes.at(rank).at(transfer.peer) : pipes.at(transfer.peer).at(rank);
       if (!busy.emplace(transfer.peer, transfer.sends).second) continue;
       const std::size_t bytes = pipe.advance(transfer);
       transfer.data += bytes;

@@ -27,7 +27,8 @@ class Fabric {
   [[nodiscard]] static Fabric* attach(const char* path);
 
   // Moves all at once, but those to or from one peer in order. Ends early if `aborted` is set.
-  void move(int rank, std::vector<Transfer> transfers, const std::atomic<bool>& aborted);
+  void move(int rank, bool as_messages, std::vector<Transfer> transfers,
+            const std::atomic<bool>& aborted);
 
   std::array<std::atomic<int>, kMostRanks> devices;  // 1 + each rank's, once it has come.
 
@@ -40,7 +41,8 @@ class Fabric {
     std::size_t advance(const Transfer& transfer);
   };
 
-  std::array<std::array<Pipe, kMostRanks>, kMostRanks> pipes_;
+  // Messages have buffers of their own, so a small one may wait there during a collective.
+  std::array<std::array<std::array<Pipe, kMostRanks>, kMostRanks>, 2> pipes_;
 };
 
 }  // namespace sim

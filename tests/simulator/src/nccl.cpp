@@ -42,6 +42,7 @@ struct Work {
   std::vector<Access> accesses{};
   std::vector<Transfer> transfers{};
   std::function<void()> finish{};
+  bool is_message = false;
 };
 
 // Never freed, so that a use after its end can be seen.
@@ -57,7 +58,11 @@ struct Comm {
   int polls_left = 0;
   Work waiting{};  // The call that is in progress.
 
-  void check_alive() const {
+  const std::thread::id caller = std::this_thread::get_id();
+
+  void check_alive(bool aborts = false) const {
+    if (!aborts && std::this_thread::get_id() != caller)
+      breach("a communicator that does not block was called from a second thread");
     if (ended) breach("a communicator was used after it was aborted or destroyed");
   }
 };
@@ -75,7 +80,7 @@ void start(const Work& work) {
   enqueue(work.stream, work.accesses, [busy, work] {
     while (get("nccl_hangs") != 0 && !busy->ended)
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
-    busy->fabric->move(busy->rank, work.transfers, busy->ended);
+    busy->fabric->move(busy->rank, work.is_message, work.transfers, busy->ended);
     if (work.finish) work.finish();
   });
 }
@@ -100,10 +105,9 @@ Result submit(Work work) {
 }
 
 lks_type type_of(int type) {
-  static const std::map<int, lks_type> kTypes{{1, LKS_U8},  {2, LKS_I32}, {4, LKS_I64},
-                                              {6, LKS_F16}, {7, LKS_F32}, {8, LKS_F64},
-                                              {9, LKS_BF16}};
-  return kTypes.at(type);
+  const std::map<int, lks_type> types{{1, LKS_U8},  {2, LKS_I32}, {4, LKS_I64}, {6, LKS_F16},
+                                      {7, LKS_F32}, {8, LKS_F64}, {9, LKS_BF16}};
+  return types.at(type);
 }
 
 std::size_t bytes_of(std::size_t count, int type) {
@@ -120,6 +124,7 @@ Result message(bool sends, const void* data, std::size_t bytes, int peer, Comm* 
                Stream* stream) {
   if (peer < 0 || peer >= comm->size) return kInvalidArgument;
   group.comm = comm;
+  group.is_message = true;
   group.stream = stream;
   add_transfer(group, sends, data, 0, bytes, peer);
   return group_depth > 0 ? kOk : submit(std::exchange(group, {}));
@@ -213,6 +218,7 @@ int ncclCommGetAsyncError(void* handle, int* state) {
 }
 
 int ncclCommFinalize(void* handle) {
+  check_not_unloaded("NCCL");
   static_cast<Comm*>(handle)->check_alive();
   return kInProgress;
 }
@@ -227,7 +233,7 @@ int ncclCommDestroy(void* handle) {
 
 int ncclCommAbort(void* handle) {
   Comm& comm = *static_cast<Comm*>(handle);
-  comm.check_alive();
+  comm.check_alive(true);
   if (has_called_runtime())
     breach("the thread that aborts a collective also calls the runtime, where it could be stuck");
   check_current(comm.device, "an aborted communicator");

@@ -25,6 +25,7 @@ Status call(const std::function<Status()>& body, bool needs_device = true);
 [[nodiscard]] int current_device();
 [[nodiscard]] int physical(int device);
 [[nodiscard]] bool is_loaded(const void* kernel);
+void check_not_unloaded(const char* library);
 void check_current(int device, const char* what);
 [[nodiscard]] std::atomic<Status>& sticky_error();
 

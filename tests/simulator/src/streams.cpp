@@ -144,6 +144,13 @@ Status synchronize(Stream* stream) {
   });
 }
 
+Status query_stream(Stream* stream) {
+  return call([&] {
+    const std::scoped_lock lock(queues().mutex);
+    return stream->work.empty() ? kSuccess : kNotReady;
+  });
+}
+
 Status get_priorities(int* lowest, int* highest) {
   *lowest = 0;
   *highest = -5;

@@ -32,6 +32,7 @@ inline constexpr auto SIM_NAME(DeviceGetStreamPriorityRange) = sim::get_prioriti
 inline constexpr auto SIM_NAME(StreamCreateWithPriority) = sim::create_stream;
 inline constexpr auto SIM_NAME(StreamDestroy) = sim::destroy_stream;
 inline constexpr auto SIM_NAME(StreamSynchronize) = sim::synchronize;
+inline constexpr auto SIM_NAME(StreamQuery) = sim::query_stream;
 inline constexpr auto SIM_NAME(StreamWaitEvent) = sim::wait;
 inline constexpr auto SIM_NAME(EventCreateWithFlags) = sim::create_event;
 inline constexpr auto SIM_NAME(EventDestroy) = sim::destroy_event;

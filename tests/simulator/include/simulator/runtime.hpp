@@ -77,6 +77,7 @@ Status get_priorities(int* lowest, int* highest);
 Status create_stream(Stream** stream, unsigned flags, int priority);
 Status destroy_stream(Stream* stream);
 Status synchronize(Stream* stream);
+Status query_stream(Stream* stream);
 Status create_event(Event** event, unsigned flags);
 Status destroy_event(Event* event);
 Status record(Event* event, Stream* stream);

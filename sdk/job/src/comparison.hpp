@@ -1,0 +1,55 @@
+// Tells the ranks that take part in a collective what this one has called, over the host, and
+// compares that with their calls.
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include <lockstep/plugin/call.hpp>
+
+#include "channel.hpp"
+#include "loans.hpp"
+
+namespace lockstep::detail {
+
+class Comparison {
+ public:
+  Comparison(Channel& host, const lks_collective& collective, const Placement& place);
+
+  // Starts it if need be. Returns whether it has ended, and throws if the ranks disagree.
+  [[nodiscard]] bool test();
+
+ private:
+  void start();
+  void compare() const;
+  [[nodiscard]] Error in_the_users_terms(const Error& error) const;
+
+  Channel& host_;
+  const lks_collective collective_;
+  const bool is_message_;
+  const int rank_;
+  plugin::Call own_;
+  std::vector<plugin::Call> theirs_;
+  Loans loans_;
+  std::unique_ptr<Channel::Request> request_;
+};
+
+// The comparisons of one communicator, which take turns. Thread-safe.
+class Comparisons {
+ public:
+  // Returns its number.
+  [[nodiscard]] std::uint64_t add(std::unique_ptr<Comparison> comparison);
+  [[nodiscard]] bool has_ended(std::uint64_t number);
+
+  // Ends those that were left open, since a slow peer still needs them. Throws if one fails.
+  void finish();
+
+ private:
+  std::mutex mutex_;  // Guards the rest.
+  std::deque<std::unique_ptr<Comparison>> open_;
+  std::uint64_t ended_ = 0;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,37 @@
+// Lends the host's memory to the cpu backend.
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include <lockstep/detail/backend.hpp>
+
+namespace lockstep::detail {
+
+class Loans {
+ public:
+  explicit Loans(const Runtime& cpu)
+      : device_(device_of(cpu)),
+        table_(find_extension<lks_foreign_memory>(cpu, LKS_EXTENSION_FOREIGN_MEMORY)) {}
+  Loans(const Loans&) = delete;
+  Loans& operator=(const Loans&) = delete;
+  ~Loans() {
+    for (lks_memory* memory : lent_) table_->unwrap(device_, memory);
+  }
+
+  [[nodiscard]] lks_buffer lend(void* address, std::size_t bytes) {
+    lks_memory* memory = nullptr;
+    if (bytes > 0) {
+      call("", table_->wrap, device_, address, bytes, &memory);
+      lent_.push_back(memory);
+    }
+    return {memory, 0};
+  }
+
+ private:
+  lks_device* const device_;
+  const lks_foreign_memory* const table_;
+  std::vector<lks_memory*> lent_;
+};
+
+}  // namespace lockstep::detail
