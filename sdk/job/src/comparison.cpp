@@ -93,11 +93,11 @@ bool Comparisons::has_ended(std::uint64_t number) {
   return ended_ >= number;
 }
 
-void Comparisons::finish() {
+void Comparisons::finish(bool has_failed) {
   std::unique_lock lock(mutex_);
   auto rest = std::exchange(open_, {});
   lock.unlock();
-  for (; !rest.empty(); rest.pop_front()) {
+  for (; !has_failed && !rest.empty(); rest.pop_front()) {
     while (!rest.front()->test()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
 }

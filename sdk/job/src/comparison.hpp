@@ -43,8 +43,9 @@ class Comparisons {
   [[nodiscard]] std::uint64_t add(std::unique_ptr<Comparison> comparison);
   [[nodiscard]] bool has_ended(std::uint64_t number);
 
-  // Ends those that were left open, since a slow peer still needs them. Throws if one fails.
-  void finish();
+  // Ends those that were left open, since a slow peer still needs them, or drops them if the
+  // communicator has failed. Throws if one fails.
+  void finish(bool has_failed);
 
  private:
   std::mutex mutex_;  // Guards the rest.

@@ -111,9 +111,9 @@ void Membership::abort(const char* cause) noexcept {
 
 void Membership::leave() noexcept {
   try {
-    comparisons_.finish();
+    comparisons_.finish(was_aborted_);
   } catch (const std::exception& error) {
-    if (!was_aborted_) runtime_.log(LogLevel::error, error.what());  // Else it has been reported.
+    runtime_.log(LogLevel::error, error.what());
   }
   if (host_) host_->leave();
   if (backend_) backend_->leave();
