@@ -1,8 +1,10 @@
 find_package(Boost 1.74 REQUIRED)
+find_package(nlohmann_json 3.10 REQUIRED)
 
 lockstep_library(kernel
   src/buffer.cpp
   src/config.cpp
+  src/config_file.cpp
   src/device.cpp
   src/env.cpp
   src/error.cpp
@@ -11,9 +13,11 @@ lockstep_library(kernel
   src/logger.cpp
   src/memory_pool.cpp
   src/plugin.cpp
+  src/plugin_search.cpp
   src/processors.cpp
   src/random.cpp
   src/runtime.cpp
+  src/setup.cpp
   src/spelling.cpp
   src/transfers.cpp
   src/scheduler/device_queues.cpp
@@ -26,7 +30,7 @@ lockstep_library(kernel
 target_compile_definitions(lockstep_kernel PRIVATE BOOST_DLL_USE_STD_FS)
 target_link_libraries(lockstep_kernel
   PUBLIC Lockstep::plugin
-  PRIVATE Boost::headers Threads::Threads ${CMAKE_DL_LIBS})
+  PRIVATE Boost::headers nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
 
 if(LOCKSTEP_SANITIZE MATCHES thread)
   # ThreadSanitizer cannot see the synchronisation inside a packaged oneTBB.
@@ -45,3 +49,12 @@ endif()
 
 # Its threads and its exit handler may outlive whoever loaded it.
 target_link_options(lockstep_kernel PRIVATE LINKER:-z,nodelete)
+
+add_executable(lockstep_probe probe/main.cpp)
+target_include_directories(lockstep_probe PRIVATE src)
+target_link_libraries(lockstep_probe PRIVATE Lockstep::kernel nlohmann_json::nlohmann_json)
+set_target_properties(lockstep_probe PROPERTIES
+  OUTPUT_NAME probe
+  RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/lockstep
+  INSTALL_RPATH $ORIGIN/..)
+install(TARGETS lockstep_probe RUNTIME DESTINATION lib/lockstep)

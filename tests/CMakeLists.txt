@@ -36,7 +36,7 @@ function(lockstep_tests name)
 endfunction()
 
 # Plugins in C99, each wrong in one way.
-foreach(flaw IN ITEMS future incomplete entryless deviceless)
+foreach(flaw IN ITEMS future incomplete entryless deviceless crashing hanging)
   lockstep_plugin(${flaw} tests/plugins kernel/flawed_plugin.c)
   set_target_properties(lockstep_${flaw} PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
   target_compile_definitions(lockstep_${flaw} PRIVATE FLAW_${flaw})
@@ -44,7 +44,7 @@ foreach(flaw IN ITEMS future incomplete entryless deviceless)
 endforeach()
 
 lockstep_tests(kernel
-  SOURCES kernel/device_test.cpp kernel/env_test.cpp kernel/events_test.cpp kernel/failure_test.cpp
+  SOURCES kernel/config_file_test.cpp kernel/device_test.cpp kernel/env_test.cpp kernel/events_test.cpp kernel/failure_test.cpp
           kernel/graph_test.cpp kernel/memory_test.cpp kernel/random_test.cpp
           kernel/scheduler_test.cpp kernel/settings_test.cpp
   NEEDS ${flawed_plugins})
@@ -91,7 +91,10 @@ lockstep_tests(train
   LIBRARIES Lockstep::lockstep
   NEEDS lockstep)
 
-lockstep_tests(tools SOURCES tools/run_test.cpp NEEDS lockstep)
+lockstep_tests(tools
+  SOURCES tools/config_test.cpp tools/plugins_test.cpp tools/run_test.cpp
+  LIBRARIES nlohmann_json::nlohmann_json
+  NEEDS lockstep lockstep-fashion ${flawed_plugins})
 
 function(lockstep_has_numpy result python)
   execute_process(COMMAND ${python} -c "import numpy" RESULT_VARIABLE status OUTPUT_QUIET ERROR_QUIET)

@@ -9,6 +9,9 @@
 #include <cstdlib>
 #include <limits>
 
+#include "config_file.hpp"
+#include "logger.hpp"
+
 namespace lockstep::detail {
 namespace {
 
@@ -16,13 +19,6 @@ constexpr std::array<std::string_view, 4> kLogLevels{"error", "warning", "info",
 constexpr double kDefaultTimeout = 600;
 constexpr double kLongestTimeout = 1e9;  // Keeps a deadline within what a clock can hold.
 constexpr int kMostRanks = 1 << 20;
-
-std::string trimmed(std::string_view text) {
-  constexpr std::string_view kSpaces = " \t\r\n";
-  const std::size_t first = text.find_first_not_of(kSpaces);
-  if (first == std::string_view::npos) return {};
-  return std::string(text.substr(first, text.find_last_not_of(kSpaces) + 1 - first));
-}
 
 // Not std::toupper and std::tolower, which follow the user's locale.
 char shift_case(char letter, char from, char to) {
@@ -46,6 +42,15 @@ std::optional<Number> parse(std::string_view text) {
   return error == std::errc{} && end == text.end() ? std::optional(number) : std::nullopt;
 }
 
+}  // namespace
+
+std::string trimmed(std::string_view text) {
+  constexpr std::string_view kSpaces = " \t\r\n";
+  const std::size_t first = text.find_first_not_of(kSpaces);
+  if (first == std::string_view::npos) return {};
+  return std::string(text.substr(first, text.find_last_not_of(kSpaces) + 1 - first));
+}
+
 Placement read_placement() {
   const auto read = [](const char* key, int lowest, int highest, int otherwise) {
     const auto value = from_variable(key);
@@ -64,7 +69,9 @@ Placement read_placement() {
   return place;
 }
 
-}  // namespace
+bool is_kernel_setting(std::string_view key) {
+  return std::ranges::count(kKernelSettings, key) > 0;
+}
 
 std::string lower_case(std::string text) {
   for (char& letter : text) letter = shift_case(letter, 'A', 'a');
@@ -98,9 +105,21 @@ bool Value::flag() const {
   throw wrong("true or false");
 }
 
+double Value::seconds() const {
+  if (real() <= 0) throw wrong("a number of seconds above 0");
+  return std::min(real(), kLongestTimeout);
+}
+
+LogLevel Value::log_level() const {
+  const auto* known = std::ranges::find(kLogLevels, word());
+  if (known == kLogLevels.end()) throw wrong("error, warning, info or debug");
+  return static_cast<LogLevel>(known - kLogLevels.begin());
+}
+
 Error Value::wrong(std::string_view expected) const {
+  const std::string origin = source.empty() ? "" : " (set by " + source + ")";
   return {ErrorCode::invalid_setting,
-          fmt::format("{} is \"{}\" (set by {}), but must be {}", key, text, source, expected)};
+          fmt::format("{} is \"{}\"{}, but must be {}", key, text, origin, expected)};
 }
 
 Config::Config(const Options& options) : from_code_(options.plugin_options) {
@@ -121,12 +140,44 @@ Config::Config(const Options& options) : from_code_(options.plugin_options) {
   add("timeout", options.timeout);
   if (options.log_level)
     from_code_["log_level"] = kLogLevels.at(static_cast<std::size_t>(*options.log_level));
+
+  const auto load = [this](const std::filesystem::path& file) {
+    const auto values = file.empty() ? std::nullopt : read_config_file(file);
+    if (!values) return false;
+    for (const auto& [key, text] : *values) stored_.push_back({key, text, file.string(), file});
+    return true;
+  };
+  if (const auto named = from_variable("config");
+      named && !load(std::filesystem::absolute(named->text))) {
+    throw Error(ErrorCode::invalid_setting,
+                fmt::format("LOCKSTEP_CONFIG names {}, but there is no such file", named->text));
+  }
+  const std::filesystem::path active = user_config_file(false);
+  load(active);
+  if (active != user_config_file(true)) load(user_config_file(true));
 }
 
 std::optional<Value> Config::find(const std::string& key) const {
   const auto given = from_code_.find(key);
-  if (given == from_code_.end()) return from_variable(key);
-  return Value{key, trimmed(given->second), "the code"};
+  if (given != from_code_.end()) return Value{key, trimmed(given->second), "the code"};
+  if (auto value = from_variable(key)) return value;
+  const auto stored = std::ranges::find(stored_, key, &Value::key);
+  return stored != stored_.end() ? std::optional(*stored) : std::nullopt;
+}
+
+void Config::warn_of_unknown_keys(const Settings& settings,
+                                  const std::vector<std::string>& options) const {
+  if (settings.placement.rank != 0) return;
+  std::vector<std::string> known(kKernelSettings.begin(), kKernelSettings.end());
+  known.insert(known.end(), options.begin(), options.end());
+  for (const Value& value : stored_) {
+    const bool is_judged = value.key.find('.') == std::string::npos ||
+                           (!options.empty() && value.key.starts_with(settings.backend + "."));
+    if (!is_judged || std::ranges::count(known, value.key) > 0) continue;
+    log(settings, LogLevel::warning,
+        fmt::format("{} has the unknown key \"{}\".{}", value.source, value.key,
+                    did_you_mean(value.key, known)));
+  }
 }
 
 std::vector<std::string> Config::keys_under(std::string_view prefix) const {
@@ -142,17 +193,9 @@ Settings Config::settings() const {
   const auto backend = find("backend");
   settings.backend = backend ? backend->word() : "cpu";
   if (const auto seed = find("seed")) settings.seed = seed->natural();
-  settings.timeout = std::chrono::duration<double>(kDefaultTimeout);
-  if (const auto timeout = find("timeout")) {
-    const double seconds = timeout->real();
-    if (seconds <= 0) throw timeout->wrong("a number of seconds above 0");
-    settings.timeout = std::chrono::duration<double>(std::min(seconds, kLongestTimeout));
-  }
-  if (const auto level = find("log_level")) {
-    const auto* known = std::ranges::find(kLogLevels, level->word());
-    if (known == kLogLevels.end()) throw level->wrong("error, warning, info or debug");
-    settings.log_level = static_cast<LogLevel>(known - kLogLevels.begin());
-  }
+  const auto timeout = find("timeout");
+  settings.timeout = std::chrono::duration<double>(timeout ? timeout->seconds() : kDefaultTimeout);
+  if (const auto level = find("log_level")) settings.log_level = level->log_level();
   settings.placement = read_placement();
   return settings;
 }

@@ -1,50 +1,69 @@
 // Finds each setting's value, and remembers where it came from.
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <filesystem>
 #include <map>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include <lockstep/detail/setup.hpp>
 #include <lockstep/error.hpp>
 #include <lockstep/settings.hpp>
 
 namespace lockstep::detail {
 
-[[nodiscard]] std::string lower_case(std::string text);
+inline constexpr std::array<std::string_view, 7> kKernelSettings{
+    "backend", "device", "log_level", "plugin_path", "seed", "threads", "timeout"};
+
+[[nodiscard]] bool is_kernel_setting(std::string_view key);
 
 // A setting as text. Each reader throws ErrorCode::invalid_setting, naming the source.
 struct Value {
   std::string key;
   std::string text;    // Without the spaces around it.
-  std::string source;  // "the code", or a variable's name.
+  std::string source;  // "the code", a variable's name, or a file.
+  std::filesystem::path file{};
 
   [[nodiscard]] std::string word() const { return lower_case(text); }
   [[nodiscard]] std::int64_t integer(std::int64_t lowest, std::int64_t highest) const;
   [[nodiscard]] std::uint64_t natural() const;
   [[nodiscard]] double real() const;
   [[nodiscard]] bool flag() const;
+  [[nodiscard]] double seconds() const;
+  [[nodiscard]] LogLevel log_level() const;
 
   [[nodiscard]] Error wrong(std::string_view expected) const;
 };
 
 class Config {
  public:
+  // Reads the config files.
   explicit Config(const Options& options);
 
-  // The code's value, else that of the key's variable unless it is empty.
+  // The code's value, else that of the key's variable unless it is empty, else the first file's.
   [[nodiscard]] std::optional<Value> find(const std::string& key) const;
 
   // The keys that the code gave and that start with the prefix.
   [[nodiscard]] std::vector<std::string> keys_under(std::string_view prefix) const;
+
+  // All that the files have, the first file's first.
+  [[nodiscard]] const std::vector<Value>& stored() const { return stored_; }
+
+  // On rank 0: of stored keys that are no setting, or that start like one of the options and are
+  // none.
+  void warn_of_unknown_keys(const Settings& settings,
+                            const std::vector<std::string>& options = {}) const;
 
   // All settings but the device, which depends on what the backend finds.
   [[nodiscard]] Settings settings() const;
 
  private:
   std::map<std::string, std::string> from_code_;
+  std::vector<Value> stored_;
 };
 
 }  // namespace lockstep::detail

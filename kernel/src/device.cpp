@@ -45,6 +45,10 @@ Device::Device(Plugin plugin, const Config& config, Settings& settings, Parallel
 
 void Device::open(const Config& config, Settings& settings) {
   const std::string context = fmt::format("cannot start the {} backend", settings.backend);
+  std::vector<std::string> keys{settings.backend + "."};  // So that any such key is judged.
+  for (const auto& [name, value] : options_) keys.push_back(settings.backend + "." + name);
+  config.warn_of_unknown_keys(settings, keys);
+
   int32_t count = 0;
   call(context, backend().device_count, &host_, &count);
   if (count <= 0) throw Error(ErrorCode::no_device, context + ": it has no device");

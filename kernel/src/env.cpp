@@ -6,6 +6,7 @@
 #include <lockstep/env.hpp>
 
 #include "core.hpp"
+#include "plugin_search.hpp"
 
 namespace lockstep {
 namespace detail {
@@ -64,7 +65,7 @@ Core::Core(const Config& config, std::size_t window_bytes)
       crew(chosen_threads.value_or(
                processors.threads(settings.placement.local_size, settings.placement.local_size)),
            chosen_threads.value_or(processors.threads(1, 1))),
-      device(Plugin::find(settings.backend, config), config, settings, crew.loops),
+      device(Plugin::load(choose_plugin(settings, config)), config, settings, crew.loops),
       memory(device),
       scheduler(crew, device, memory, window_bytes) {}
 

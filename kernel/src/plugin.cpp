@@ -3,58 +3,18 @@
 #include <boost/dll/shared_library.hpp>
 #include <dlfcn.h>
 #include <fmt/format.h>
+#include <link.h>
 
 #include <algorithm>
 #include <cstring>
+#include <fstream>
 #include <limits>
-#include <sstream>
 #include <vector>
-
-#include "spelling.hpp"
 
 namespace lockstep::detail {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr std::string_view kPrefix = "liblockstep_";
-constexpr std::string_view kSuffix = ".so";
-
-// Read while the library loads, since the loader may know it by a relative path and the program
-// may change its folder later.
-const fs::path kInstalledFolder = []() noexcept {
-  Dl_info library{};
-  std::error_code ignored;
-  if (dladdr(&kPrefix, &library) == 0) return fs::path();
-  return fs::canonical(library.dli_fname, ignored).parent_path() / "lockstep";
-}();
-
-std::vector<fs::path> search_folders(const Config& config) {
-  std::vector<fs::path> folders;
-  const auto path = config.find("plugin_path");
-  std::istringstream entries(path ? path->text : "");
-  for (std::string entry; std::getline(entries, entry, ':');) {
-    if (!entry.empty()) folders.push_back(fs::absolute(entry));
-  }
-  if (kInstalledFolder.is_absolute()) folders.push_back(kInstalledFolder);
-  return folders;
-}
-
-// Each name, with the file that comes first.
-std::map<std::string, fs::path> list_plugins(const std::vector<fs::path>& folders) {
-  std::map<std::string, fs::path> found;
-  for (const fs::path& folder : folders) {
-    std::error_code unreadable;
-    for (const auto& entry : fs::directory_iterator(folder, unreadable)) {
-      const std::string file = entry.path().filename();
-      if (!file.starts_with(kPrefix) || !file.ends_with(kSuffix)) continue;
-      found.emplace(
-          lower_case(file.substr(kPrefix.size(), file.size() - kPrefix.size() - kSuffix.size())),
-          entry.path());
-    }
-  }
-  return found;
-}
 
 template <class Table>
 Table copy_of(const Table& table) {
@@ -80,7 +40,26 @@ const char* missing_entry(const lks_backend& table) {
   return nullptr;
 }
 
-std::string checked_text(const Value& value, int type) {
+// What the loader would report in a misleading way, or crash on. Null if it is none of that.
+const char* flaw_of_file(const fs::path& path) {
+  ElfW(Ehdr) header{};
+  ElfW(Ehdr) own{};
+  Dl_info kernel{};
+  std::error_code unreadable;
+  const std::uintmax_t size = fs::file_size(path, unreadable);
+  std::ifstream file(path, std::ios::binary);
+  if (unreadable || !file || dladdr(&kOptionTypes, &kernel) == 0) return nullptr;
+  std::memcpy(&own, kernel.dli_fbase, sizeof(own));
+  file.read(reinterpret_cast<char*>(&header), sizeof(header));
+  if (std::memcmp(header.e_ident, ELFMAG, SELFMAG) != 0) return "it is not a shared library";
+  if (header.e_machine != own.e_machine || header.e_ident[EI_CLASS] != own.e_ident[EI_CLASS])
+    return "it was built for another architecture";
+  return !file || header.e_shoff > size ? "it is truncated" : nullptr;
+}
+
+}  // namespace
+
+std::string checked_option(const Value& value, int type) {
   using Limits = std::numeric_limits<std::int64_t>;
   switch (type) {
     case LKS_OPTION_INTEGER: return fmt::to_string(value.integer(Limits::min(), Limits::max()));
@@ -90,30 +69,12 @@ std::string checked_text(const Value& value, int type) {
   }
 }
 
-}  // namespace
-
-Plugin Plugin::find(const std::string& name, const Config& config) {
-  const auto folders = search_folders(config);
-  const auto installed = list_plugins(folders);
-  if (const auto found = installed.find(name); found != installed.end()) return load(found->second);
-
-  std::vector<std::string> names;
-  names.reserve(installed.size());
-  for (const auto& [other, file] : installed) names.push_back(other);
-  const auto chosen = config.find("backend");
-  throw Error(
-      ErrorCode::invalid_setting,
-      fmt::format("no backend named \"{}\" ({}).{}\n  installed: {}\n  searched: {}", name,
-                  chosen ? "set by " + chosen->source : "the default", did_you_mean(name, names),
-                  names.empty() ? "none" : fmt::to_string(fmt::join(names, ", ")),
-                  fmt::join(std::vector<std::string>(folders.begin(), folders.end()), ", ")));
-}
-
 Plugin Plugin::load(const fs::path& path) {
   const auto broken = [&](std::string_view cause) {
     return Error(ErrorCode::failed,
                  fmt::format("cannot load the plugin {}: {}", path.string(), cause));
   };
+  if (const char* flaw = flaw_of_file(path)) throw broken(flaw);
   namespace mode = boost::dll::load_mode;
   boost::dll::fs::error_code failure;
   const boost::dll::shared_library library(
@@ -144,15 +105,14 @@ Plugin Plugin::load(const fs::path& path) {
 }
 
 std::map<std::string, std::string, std::less<>> Plugin::options(const Config& config) const {
-  const std::string prefix = std::string(descriptor.name) + ".";
+  const std::string prefix = lower_case(descriptor.name) + ".";
   std::map<std::string, std::string, std::less<>> values;
   std::vector<std::string> keys;
-  for (const auto* next = descriptor.options; next != nullptr && *next != nullptr; ++next) {
-    const lks_option option = copy_of(**next);
+  for (const lks_option& option : declared_options()) {
     const std::string& key = keys.emplace_back(prefix + option.name);
     const Value fallback{key, option.default_value != nullptr ? option.default_value : "",
                          "the plugin"};
-    values[option.name] = checked_text(config.find(key).value_or(fallback), option.type);
+    values[option.name] = checked_option(config.find(key).value_or(fallback), option.type);
   }
   for (const std::string& key : config.keys_under(prefix)) {
     if (std::ranges::find(keys, key) != keys.end()) continue;
@@ -161,6 +121,13 @@ std::map<std::string, std::string, std::less<>> Plugin::options(const Config& co
                             did_you_mean(key, keys)));
   }
   return values;
+}
+
+std::vector<lks_option> Plugin::declared_options() const {
+  std::vector<lks_option> declared;
+  for (const auto* next = descriptor.options; next != nullptr && *next != nullptr; ++next)
+    declared.push_back(copy_of(**next));
+  return declared;
 }
 
 const void* Plugin::extension(const char* name, std::size_t size) const {

@@ -1,4 +1,4 @@
-// Finds a plugin by name, loads it, and checks its descriptor.
+// Loads a plugin, and checks its descriptor.
 #pragma once
 
 #include <filesystem>
@@ -11,6 +11,12 @@
 
 namespace lockstep::detail {
 
+// By their numbers in the ABI.
+inline constexpr std::array<std::string_view, 4> kOptionTypes{"text", "integer", "real", "flag"};
+
+// The value in its usual form. Throws unless it has the type.
+[[nodiscard]] std::string checked_option(const Value& value, int type);
+
 // Copies of a plugin's tables, in which whatever an older plugin lacks is zero. The library itself
 // stays loaded for the rest of the process: its threads and exit handlers may outlive any Env.
 struct Plugin {
@@ -18,9 +24,9 @@ struct Plugin {
   lks_plugin descriptor{};
   lks_backend backend{};
 
-  // Searches the `plugin_path` folders, and then the one beside the kernel's own library.
-  [[nodiscard]] static Plugin find(const std::string& name, const Config& config);
   [[nodiscard]] static Plugin load(const std::filesystem::path& path);
+
+  [[nodiscard]] std::vector<lks_option> declared_options() const;
 
   // The checked value of every option that the plugin declares.
   [[nodiscard]] std::map<std::string, std::string, std::less<>> options(const Config& config) const;

@@ -1,9 +1,11 @@
-#include "spelling.hpp"
+// Suggestions for a name that was not found.
 
 #include <fmt/core.h>
 
 #include <algorithm>
 #include <vector>
+
+#include <lockstep/detail/setup.hpp>
 
 namespace lockstep::detail {
 namespace {
@@ -28,7 +30,7 @@ std::size_t edit_distance(std::string_view a, std::string_view b) {
 
 }  // namespace
 
-std::string did_you_mean(std::string_view given, std::span<const std::string> names) {
+std::string did_you_mean(std::string_view given, const std::vector<std::string>& names) {
   const auto distance = [&](const std::string& name) { return edit_distance(given, name); };
   const auto nearest = std::ranges::min_element(names, {}, distance);
   if (nearest == names.end() || distance(*nearest) > std::max<std::size_t>(1, given.size() / 3)) {

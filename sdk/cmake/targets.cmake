@@ -71,7 +71,7 @@ endfunction()
 # lockstep_program(NAME SOURCE...): bin/NAME.
 function(lockstep_program name)
   add_executable(${name} ${ARGN})
-  add_dependencies(${name} lockstep_cpu)
+  add_dependencies(${name} lockstep_cpu lockstep_probe)
   set_target_properties(${name} PROPERTIES
     RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin
     INSTALL_RPATH $ORIGIN/../lib)

@@ -6,6 +6,7 @@ lockstep_library(job
   src/channel.cpp
   src/communicator.cpp
   src/comparison.cpp
+  src/config.cpp
   src/exchanges.cpp
   src/health.cpp
   src/join.cpp

@@ -1,6 +1,9 @@
 /* A plugin that cannot start, for the reason that its FLAW_ macro names. It also shows that the
  * C headers are C99. */
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include <lockstep/plugin/abi.h>
 #include <lockstep/plugin/operations.h>
@@ -22,6 +25,13 @@ const lks_plugin* lks_plugin_entry(void) {
   memset(&backend, 0xFF, sizeof(backend)); /* Entries that are not null, and never called. */
   backend.struct_size = sizeof(backend);
   backend.device_count = count;
+#ifdef FLAW_crashing
+  fputs("last words", stderr);
+  abort();
+#endif
+#ifdef FLAW_hanging
+  for (;;) pause();
+#endif
 #ifdef FLAW_future
   plugin.abi_major = LKS_ABI_MAJOR + 1;
 #endif

@@ -44,7 +44,7 @@ TEST(Backend, ThatCannotStartIsAnErrorWithTheCause) {
   const TemporaryFolder folder;
   write_file(folder / "liblockstep_text.so", "not a library");
   EXPECT_ERROR(Env({.backend = "text", .plugin_path = folder.path()}), failed,
-               "liblockstep_text.so", "too short");
+               "liblockstep_text.so", "not a shared library");
 }
 
 TEST(Settings, AWrongValueIsNamedWithItsSource) {

@@ -7,8 +7,10 @@
 #include <exception>
 #include <string_view>
 
+#include <lockstep/detail/setup.hpp>
 #include <lockstep/error.hpp>
 
+#include "commands.hpp"
 #include "run/supervisor.hpp"
 
 namespace lockstep::cli {
@@ -36,14 +38,23 @@ int dispatch(int argc, char** argv) {
       "The command follows after --:\n  lockstep run -n 2 -- lockstep-fashion --epochs 1");
   run_command.allow_extras();
 
+  int status = 0;
+  add_plugin_commands(app, status);
+  add_config_command(app);
+  std::vector<std::string> names;
+  for (const CLI::App* command : app.get_subcommands({})) names.push_back(command->get_name());
+
   // The command never meets the parser, which would give some of its words a meaning.
   char** const end = argv + argc;
-  char** const dashes = std::find(argv, end, std::string_view("--"));
+  const bool runs = argc > 1 && argv[1] == run_command.get_name();
+  char** const dashes = runs ? std::find(argv, end, std::string_view("--")) : end;
   try {
-    if (argc > 1 && argv[1][0] != '-' && argv[1] != run_command.get_name()) {
-      throw CLI::ValidationError(fmt::format("there is no subcommand \"{}\"", argv[1]));
+    if (argc > 1 && argv[1][0] != '-' && std::ranges::count(names, argv[1]) == 0) {
+      throw CLI::ValidationError(fmt::format("there is no subcommand \"{}\".{}", argv[1],
+                                             detail::did_you_mean(argv[1], names)));
     }
     app.parse(static_cast<int>(dashes - argv), argv);
+    if (!runs) return status;
     if (std::isnan(grace)) throw CLI::ValidationError("--grace is not a number");
     if (const auto extras = run_command.remaining();
         !extras.empty() && extras.front().starts_with('-')) {

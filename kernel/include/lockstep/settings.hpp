@@ -12,7 +12,8 @@ namespace lockstep {
 
 enum class LogLevel : std::uint8_t { error, warning, info, debug };
 
-// Settings given in code. One that is left out comes from its LOCKSTEP_ variable, else its default.
+// Settings given in code. One that is left out comes from its LOCKSTEP_ variable, a config file, or
+// its default.
 struct Options {
   std::optional<std::string> backend{};
   std::optional<int> device{};

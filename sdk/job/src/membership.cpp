@@ -33,7 +33,7 @@ class DeviceTurn {
 
 std::unique_ptr<Channel> open_host(const Runtime& runtime, const lks_store& store) {
   // Its device outlives it, and the job's own Env does all the polling.
-  const Env cpu({.backend = "cpu", .device = 0, .threads = 1});
+  const Env cpu({.backend = "cpu", .device = 0, .threads = 1, .log_level = LogLevel::error});
   return std::make_unique<Channel>(cpu, runtime.settings(), store);
 }
 

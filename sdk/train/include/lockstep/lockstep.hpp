@@ -3,6 +3,7 @@
 
 #include <lockstep/arithmetic.hpp>
 #include <lockstep/communicator.hpp>
+#include <lockstep/config.hpp>
 #include <lockstep/creation.hpp>
 #include <lockstep/env.hpp>
 #include <lockstep/health.hpp>

@@ -1,0 +1,62 @@
+// Settings and plugins as they are before any Env starts. It may change at any time.
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <lockstep/settings.hpp>
+
+namespace lockstep::detail {
+
+[[nodiscard]] std::string trimmed(std::string_view text);
+[[nodiscard]] std::string lower_case(std::string text);
+
+// ` Did you mean "cuda"?` for the nearest of the names, or nothing if none is near.
+[[nodiscard]] std::string did_you_mean(std::string_view given,
+                                       const std::vector<std::string>& names);
+
+[[nodiscard]] Placement read_placement();
+
+// The file of the active conda environment, unless there is none or `as_default`. Empty if the user
+// has no config folder.
+[[nodiscard]] std::filesystem::path user_config_file(bool as_default);
+
+// As UTF-8, and checked to be a JSON object, which may have comments. Nothing if it does not exist.
+[[nodiscard]] std::optional<std::string> read_config_text(const std::filesystem::path& file);
+
+enum class SettingKind : std::uint8_t { text, number, flag };
+
+struct Setting {
+  std::string value;  // Empty for a default that is no single value.
+  std::string source;
+  SettingKind kind;
+};
+
+// What an Env would be given, with the options of its backend and any that a file sets.
+[[nodiscard]] std::map<std::string, Setting> current_settings();
+
+// The value in its usual form. Throws ErrorCode::invalid_setting unless an Env would take it.
+[[nodiscard]] Setting checked_setting(const std::string& key, const std::string& value);
+
+// The variable or file that a key's value comes from, if any does.
+[[nodiscard]] std::optional<std::string> source_of(const std::string& key);
+
+struct PluginFile {
+  std::filesystem::path path;
+  std::vector<std::filesystem::path> shadowed;  // Of the same name, in later folders.
+};
+
+[[nodiscard]] std::map<std::string, PluginFile> installed_plugins();
+
+// Throws ErrorCode::invalid_setting, with the installed ones, if there is none of this name.
+[[nodiscard]] std::filesystem::path plugin_named(const std::string& name);
+
+// Loads the plugin in a child process, with a deadline, and describes it as a JSON object.
+// docs/plugins.md has its members.
+[[nodiscard]] std::string probe_plugin(const std::filesystem::path& file);
+
+}  // namespace lockstep::detail

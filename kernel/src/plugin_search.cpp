@@ -1,0 +1,142 @@
+#include "plugin_search.hpp"
+
+#include <dlfcn.h>
+#include <fmt/format.h>
+#include <nlohmann/json.hpp>
+
+#include <atomic>
+#include <cstring>
+#include <sstream>
+
+#include <lockstep/plugin/detail/child.hpp>
+
+#include "logger.hpp"
+
+namespace lockstep::detail {
+namespace {
+
+namespace fs = std::filesystem;
+using Json = nlohmann::ordered_json;
+
+constexpr std::string_view kPrefix = "liblockstep_";
+constexpr std::string_view kSuffix = ".so";
+constexpr std::chrono::seconds kProbePatience{10};
+
+// Read while the library loads, since the loader may know it by a relative path and the program
+// may change its folder later.
+const fs::path kInstalledFolder = []() noexcept {
+  Dl_info library{};
+  std::error_code ignored;
+  if (dladdr(&kPrefix, &library) == 0) return fs::path();
+  return fs::canonical(library.dli_fname, ignored).parent_path() / "lockstep";
+}();
+
+std::vector<std::string> search_folders(const Config& config) {
+  std::vector<std::string> folders;
+  const auto path = config.find("plugin_path");
+  std::istringstream entries(path ? path->text : "");
+  for (std::string entry; std::getline(entries, entry, ':');) {
+    // A file's relative folder starts from that file, so that the working folder never matters.
+    if (!entry.empty()) folders.push_back(fs::absolute(path->file.parent_path() / entry));
+  }
+  if (kInstalledFolder.is_absolute()) folders.push_back(kInstalledFolder);
+  return folders;
+}
+
+// The first accelerator that is ready, in the order of the names. Says why the others are not.
+std::string first_accelerator(const Config& config, std::string& passed_over) {
+  for (const auto& [name, file] : installed_plugins(config)) {
+    if (name == "cpu") continue;
+    const Json plugin = Json::parse(probe_plugin(file.path));
+    const bool is_ready = plugin.at("status") == "ready";
+    if (is_ready && plugin.at("devices").at(0).at("accelerator") == true) return name;
+    if (!is_ready)
+      passed_over += fmt::format("\n  not {}: {}", name, plugin.at("reason").get<std::string>());
+  }
+  return "cpu";
+}
+
+}  // namespace
+
+std::map<std::string, PluginFile> installed_plugins(const Config& config) {
+  std::map<std::string, PluginFile> found;
+  for (const std::string& folder : search_folders(config)) {
+    std::error_code ignored;
+    for (const auto& entry : fs::directory_iterator(folder, ignored)) {
+      const std::string file = entry.path().filename();
+      if (!file.starts_with(kPrefix) || !file.ends_with(kSuffix)) continue;
+      const std::string name =
+          lower_case(file.substr(kPrefix.size(), file.size() - kPrefix.size() - kSuffix.size()));
+      const auto [first, is_new] = found.emplace(name, PluginFile{entry.path(), {}});
+      if (!is_new && !fs::equivalent(first->second.path, entry.path(), ignored))
+        first->second.shadowed.push_back(entry.path());
+    }
+  }
+  return found;
+}
+
+fs::path plugin_named(const std::string& name, const Config& config, std::string_view origin) {
+  std::vector<std::string> names;
+  for (const auto& [other, file] : installed_plugins(config)) {
+    if (other == name) return file.path;
+    names.push_back(other);
+  }
+  throw Error(ErrorCode::invalid_setting,
+              fmt::format("no backend named \"{}\"{}.{}\n  installed: {}\n  searched: {}", name,
+                          origin, did_you_mean(name, names),
+                          names.empty() ? "none" : fmt::to_string(fmt::join(names, ", ")),
+                          fmt::join(search_folders(config), ", ")));
+}
+
+fs::path choose_plugin(Settings& settings, const Config& config) {
+  const auto chosen = config.find("backend");
+  const std::string origin =
+      fmt::format(" ({})", chosen ? "set by " + chosen->source : "the default");
+  std::string message = chosen && !chosen->file.empty()
+                            ? fmt::format("the backend is {}{}", settings.backend, origin)
+                            : "";
+  if (settings.backend == "auto") {
+    std::string passed_over;
+    settings.backend = first_accelerator(config, passed_over);
+    message = fmt::format("the backend auto{} chose {}{}", origin, settings.backend, passed_over);
+  }
+  fs::path file = plugin_named(settings.backend, config, origin);
+  static std::atomic<bool> said{false};
+  if (settings.placement.rank == 0 && !message.empty() && !said.exchange(true))
+    log(settings, LogLevel::info, message);
+  return file;
+}
+
+std::map<std::string, PluginFile> installed_plugins() { return installed_plugins(Config({})); }
+
+fs::path plugin_named(const std::string& name) {
+  return plugin_named(lower_case(name), Config({}), "");
+}
+
+std::string probe_plugin(const fs::path& file) {
+  const auto child =
+      plugin::detail::run_child({kInstalledFolder / "probe", fs::absolute(file)}, kProbePatience);
+
+  // The child describes what it knows before each step that may be its last.
+  Json plugin{{"status", "broken"}, {"reason", "while it starts"}};
+  std::string noise;
+  std::istringstream lines(child.output);
+  for (std::string line; std::getline(lines, line);) {
+    Json report = Json::parse(line, nullptr, false);
+    if (report.is_object() && report.contains("lockstep_probe")) {
+      plugin = std::move(report["lockstep_probe"]);
+    } else if (!line.empty()) {
+      noise = ", saying: " + line.substr(0, 300);
+    }
+  }
+  if (plugin.erase("finished") == 0) {
+    std::string fate = child.signal != 0 ? fmt::format("crashes ({})", strsignal(child.signal))
+                                         : "ends the process";
+    if (child.timed_out) fate = fmt::format("hangs for more than {} s", kProbePatience.count());
+    plugin["reason"] =
+        fmt::format("it {} {}{}", fate, plugin.at("reason").get<std::string>(), noise);
+  }
+  return plugin.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,127 @@
+// `lockstep plugins` and `lockstep inspect`.
+#include <CLI/CLI.hpp>
+#include <fmt/format.h>
+#include <nlohmann/json.hpp>
+
+#include <future>
+#include <memory>
+
+#include <lockstep/detail/setup.hpp>
+#include <lockstep/error.hpp>
+
+#include "commands.hpp"
+
+namespace lockstep::cli {
+namespace {
+
+namespace fs = std::filesystem;
+using Json = nlohmann::ordered_json;
+
+Json probed(const std::string& name, const fs::path& file) {
+  Json plugin{{"name", name}, {"path", file.string()}};
+  plugin.update(Json::parse(detail::probe_plugin(file)));
+  return plugin;
+}
+
+void print_json(const Json& value) {
+  fmt::print("{}\n", value.dump(2, ' ', false, Json::error_handler_t::replace));
+}
+
+// A string as it is, and a list with commas.
+std::string text(const Json& value) {
+  if (!value.is_array()) return value.is_string() ? value.get<std::string>() : value.dump();
+  return value.empty() ? "none"
+                       : fmt::to_string(fmt::join(value.get<std::vector<std::string>>(), ", "));
+}
+
+void list(bool as_json) {
+  const auto installed = detail::installed_plugins();
+  std::map<std::string, std::future<Json>> probes;  // At once, since each may use up its deadline.
+  for (const auto& [name, file] : installed)
+    probes[name] = std::async(std::launch::async, probed, name, file.path);
+
+  Json all = Json::array();
+  std::size_t width = 0;
+  for (const auto& [name, file] : installed) {
+    const Json plugin = probes.at(name).get();
+    Json& entry = all.emplace_back();
+    for (const char* key : {"name", "path", "status", "reason"}) entry[key] = plugin.at(key);
+    entry["shadowed"] = std::vector<std::string>(file.shadowed.begin(), file.shadowed.end());
+    width = std::max(width, name.size());
+  }
+  if (as_json) return print_json(all);
+  for (const Json& plugin : all) {
+    fmt::print("{:{}}  {:9}  {}\n", text(plugin["name"]), width, text(plugin["status"]),
+               text(plugin["path"]));
+    if (!text(plugin["reason"]).empty())
+      fmt::print("{:{}}  {}\n", "", width, text(plugin["reason"]));
+    for (const Json& file : plugin["shadowed"])
+      fmt::print("{:{}}  shadows {}\n", "", width, text(file));
+  }
+}
+
+void print_device(std::size_t index, const Json& device) {
+  fmt::print("  {}  {}, {:.1f} GiB", index, text(device["name"]),
+             device["memory_bytes"].get<double>() / (1U << 30U));
+  if (!device["pci_address"].is_null()) fmt::print(", at {}", text(device["pci_address"]));
+  fmt::print(", {}, {} streams\n",
+             device["numa_node"].is_null() ? "no single NUMA node"
+                                           : "NUMA node " + text(device["numa_node"]),
+             device["asynchronous"] == true ? "asynchronous" : "synchronous");
+}
+
+void print_description(const Json& plugin) {
+  for (const char* key : {"name", "path", "status", "reason", "description", "version", "abi",
+                          "streams", "extensions", "collectives"}) {
+    if (plugin.contains(key) && !text(plugin[key]).empty())
+      fmt::print("{:13}{}\n", key, text(plugin[key]));
+  }
+  const auto section = [&](const char* key) {
+    const Json items = plugin.value(key, Json::array());
+    if (plugin.contains(key)) fmt::print(fmt::runtime(items.empty() ? "{:13}none\n" : "{}\n"), key);
+    return items;
+  };
+  for (std::size_t index = 0; const Json& device : section("devices"))
+    print_device(index++, device);
+  for (const Json& option : section("options")) {
+    fmt::print("  {}.{} ({}, default \"{}\")  {}\n", text(plugin["name"]), text(option["name"]),
+               text(option["type"]), text(option["default"]), text(option["help"]));
+  }
+  for (const Json& operation : section("operations")) {
+    fmt::print("  {}({})  {}\n", text(operation["name"]), text(operation["signature"]),
+               text(operation["types"]));
+  }
+}
+
+int inspect(const std::string& given, bool as_json) {
+  const bool is_file = given.find('/') != std::string::npos || given.ends_with(".so");
+  const fs::path file = is_file ? fs::absolute(given) : detail::plugin_named(given);
+  if (std::error_code ignored; !fs::exists(file, ignored))
+    throw Error(ErrorCode::invalid_setting, "there is no file " + file.string());
+  constexpr std::string_view kPrefix = "liblockstep_";
+  const std::string stem = file.stem();
+  const Json plugin =
+      probed(detail::lower_case(stem.substr(stem.starts_with(kPrefix) ? kPrefix.size() : 0)), file);
+  (as_json ? print_json : print_description)(plugin);
+  return plugin["status"] == "broken" ? 1 : 0;
+}
+
+}  // namespace
+
+void add_plugin_commands(CLI::App& app, int& status) {
+  struct Arguments {
+    std::string plugin;
+    bool as_json = false;
+  };
+  const auto given = std::make_shared<Arguments>();
+  CLI::App& listing =
+      *app.add_subcommand("plugins", "List the backends, and whether each is ready");
+  CLI::App& inspecting = *app.add_subcommand("inspect", "Describe one backend");
+  inspecting.add_option("PLUGIN", given->plugin, "Its name, or its file")->required();
+  for (CLI::App* command : {&listing, &inspecting})
+    command->add_flag("--json", given->as_json, "As JSON");
+  listing.callback([given] { list(given->as_json); });
+  inspecting.callback([given, &status] { status = inspect(given->plugin, given->as_json); });
+}
+
+}  // namespace lockstep::cli
