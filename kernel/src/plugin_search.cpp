@@ -33,11 +33,11 @@ const fs::path kInstalledFolder = []() noexcept {
 
 std::vector<std::string> search_folders(const Config& config) {
   std::vector<std::string> folders;
-  const auto path = config.find("plugin_path");
-  std::istringstream entries(path ? path->text : "");
+  const Value path = config.find("plugin_path").value_or(Value{});
+  std::istringstream entries(path.text);
   for (std::string entry; std::getline(entries, entry, ':');) {
     // A file's relative folder starts from that file, so that the working folder never matters.
-    if (!entry.empty()) folders.push_back(fs::absolute(path->file.parent_path() / entry));
+    if (!entry.empty()) folders.push_back(fs::absolute(path.file.parent_path() / entry));
   }
   if (kInstalledFolder.is_absolute()) folders.push_back(kInstalledFolder);
   return folders;

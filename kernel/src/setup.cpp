@@ -8,6 +8,7 @@
 #include <lockstep/plugin/abi.h>
 
 #include "config.hpp"
+#include "logger.hpp"
 #include "plugin.hpp"
 #include "plugin_search.hpp"
 #include "processors.hpp"
@@ -84,6 +85,9 @@ std::map<std::string, Setting> current_settings() {
       all[key] = option_setting(config.find(key).value_or(Value{key, option.fallback, "default"}),
                                 option.type);
     }
+  } else if (settings.backend != "auto") {
+    log(settings, LogLevel::warning,
+        fmt::format("no backend named \"{}\" is installed", settings.backend));
   }
   return all;
 }

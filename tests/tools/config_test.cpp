@@ -82,6 +82,7 @@ TEST_F(ConfigCommand, RefusesAWrongKeyOrValueAndWritesNothing) {
 TEST_F(ConfigCommand, CanMendAWrongValue) {
   write_file(fallback, R"({"threads": "many", "backend": "gone"})");
   EXPECT_STATUS(config({"set", "threads", "2"}), 0);
+  EXPECT_TRUE(has_all(config({"show"}).err, {"no backend named \"gone\""}));
   EXPECT_STATUS(config({"set", "backend", "cpu"}), 0);
   EXPECT_STATUS(config({"show"}), 0);
 }

@@ -7,7 +7,11 @@
 
 namespace lockstep::gpu::nccl {
 
-static constexpr bool same(int ours, int theirs) { return ours == theirs; }
+namespace {
+
+constexpr bool same(int ours, int theirs) { return ours == theirs; }
+
+}  // namespace
 
 static_assert(same(kSuccess, ncclSuccess) && same(kInProgress, ncclInProgress) &&
               same(kSum, ncclSum));
