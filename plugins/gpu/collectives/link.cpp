@@ -168,6 +168,7 @@ void Link::mark_released() noexcept {
 
 void Link::run(std::function<void()> job) {
   try {
+    if (exiting) throw plugin::Error::lost_device("the process is exiting, and NCCL has shut down");
     const Scope scope(context_);
     std::exchange(job, nullptr)();
   } catch (const plugin::Error& error) {
@@ -193,7 +194,7 @@ void Link::serve() noexcept {  // NOLINT(bugprone-exception-escape): only if mem
   while (!released_) {
     for_caller_.wait_for(lock, kTick,
                          [this] { return released_ || (!failure_ && (job_ || closing_)); });
-    if (released_ || failure_ || exiting) continue;
+    if (released_ || failure_) continue;
     const bool has_job = static_cast<bool>(job_);
     std::function<void()> job = job_;
     if (!job && closing_) job = [this] { release(); };

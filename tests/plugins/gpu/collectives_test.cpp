@@ -178,6 +178,19 @@ TEST_P(GpuCollectives, OfARankThatIsLeavingStillReachALatePeer) {
   EXPECT_STATUS(on_ranks(2, rank, with("", {{"FLAG", folder / "flag"}})), 0);
 }
 
+TEST_P(GpuCollectives, AfterTheLibrarysExitHandlersAreAnErrorAndNoHang) {
+  const auto rank = [] {
+    static const Env kEnv;
+    static std::optional<Communicator> world;
+    std::atexit([] {
+      EXPECT_THROW(total_of_ones(*world), Error);
+      _exit(testing::Test::HasFailure() ? 1 : 0);
+    });
+    world = join(kEnv);
+  };
+  EXPECT_STATUS(on_ranks(2, rank, with()), 0);
+}
+
 TEST_P(GpuCollectives, PassAnErrorOfTheLibraryOnToEveryRank) {
   const auto rank = [] {
     const Env env;
