@@ -19,6 +19,7 @@ lockstep_library(kernel
   src/runtime.cpp
   src/setup.cpp
   src/spelling.cpp
+  src/tables.cpp
   src/transfers.cpp
   src/scheduler/device_queues.cpp
   src/scheduler/executor.cpp

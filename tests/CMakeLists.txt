@@ -56,14 +56,10 @@ lockstep_tests(plugin SOURCES sdk/plugin/helper_test.cpp sdk/plugin/types_test.c
 lockstep_tests(tensor
   SOURCES
     plugins/cpu/exit_test.cpp
-    plugins/cpu/narrower_vectors.cpp
     plugins/cpu/threads_test.cpp
-    sdk/tensor/arithmetic_test.cpp
-    sdk/tensor/creation_test.cpp
-    sdk/tensor/learning_test.cpp
+    sdk/tensor/operations_test.cpp
     sdk/tensor/refusal_test.cpp
-  LIBRARIES Lockstep::lockstep hwy::hwy OpenMP::OpenMP_CXX)
-target_include_directories(tensor_tests SYSTEM PRIVATE ${RANDOM123_INCLUDE_DIR})
+  LIBRARIES Lockstep::lockstep OpenMP::OpenMP_CXX)
 
 # lockstep_test_again(NAME PROGRAM FILTER VARIABLE=VALUE...): the program's tests, as one.
 function(lockstep_test_again name program filter)
@@ -71,8 +67,13 @@ function(lockstep_test_again name program filter)
   set_tests_properties(${name} PROPERTIES
     LABELS ${program} TIMEOUT ${LOCKSTEP_TEST_TIMEOUT} ENVIRONMENT "${ARGN}")
 endfunction()
-lockstep_test_again(Operations.OnAvx2 tensor * TEST_VECTORS=avx2 DNNL_MAX_CPU_ISA=AVX2)
-lockstep_test_again(Operations.OnTheBaseline tensor * TEST_VECTORS=baseline DNNL_MAX_CPU_ISA=SSE41)
+
+add_library(narrower_vectors SHARED plugins/cpu/narrower_vectors.cpp)
+target_link_libraries(narrower_vectors PRIVATE hwy::hwy)
+add_dependencies(tensor_tests narrower_vectors)
+set(narrower LD_PRELOAD=${CMAKE_CURRENT_BINARY_DIR}/libnarrower_vectors.so)
+lockstep_test_again(Cpu.OnAvx2 tensor Cpu* ${narrower} TEST_VECTORS=avx2 DNNL_MAX_CPU_ISA=AVX2)
+lockstep_test_again(Cpu.OnTheBaseline tensor Cpu* ${narrower} TEST_VECTORS=baseline DNNL_MAX_CPU_ISA=SSE41)
 
 lockstep_tests(job
   SOURCES
@@ -83,7 +84,7 @@ lockstep_tests(job
   LIBRARIES Lockstep::lockstep nlohmann_json::nlohmann_json
   NEEDS lockstep)
 set(test_plugins LOCKSTEP_PLUGIN_PATH=${CMAKE_CURRENT_BINARY_DIR}/plugins)
-lockstep_test_again(Collectives.OfABackendThatHasNone job *MoveEvery*/3:*ShardSum*/3:*Sends*/3
+lockstep_test_again(Collectives.OfABackendThatHasNone job *MoveAny*/3:*ShardSum*/3:*Sends*/3
   ${test_plugins} LOCKSTEP_BACKEND=deferred)
 
 lockstep_tests(train
@@ -91,10 +92,19 @@ lockstep_tests(train
   LIBRARIES Lockstep::lockstep
   NEEDS lockstep)
 
+lockstep_plugin(faulty tests/plugins tools/faulty_plugin.cpp)
+foreach(tables IN ITEMS plain shorter shortest longer)
+  lockstep_plugin(${tables} tests/plugins kernel/plain_plugin.c)
+  set_target_properties(lockstep_${tables} PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
+  target_compile_definitions(lockstep_${tables} PRIVATE TABLES_${tables} _POSIX_C_SOURCE=200112L)
+  target_compile_options(lockstep_${tables} PRIVATE -Wno-unused-parameter)
+  list(APPEND plain_plugins lockstep_${tables})
+endforeach()
+
 lockstep_tests(tools
-  SOURCES tools/config_test.cpp tools/plugins_test.cpp tools/run_test.cpp
-  LIBRARIES nlohmann_json::nlohmann_json
-  NEEDS lockstep lockstep-fashion ${flawed_plugins})
+  SOURCES tools/check_test.cpp tools/config_test.cpp tools/plugins_test.cpp tools/run_test.cpp
+  LIBRARIES Lockstep::lockstep nlohmann_json::nlohmann_json
+  NEEDS lockstep lockstep-fashion lockstep_faulty narrower_vectors ${flawed_plugins} ${plain_plugins})
 
 function(lockstep_has_numpy result python)
   execute_process(COMMAND ${python} -c "import numpy" RESULT_VARIABLE status OUTPUT_QUIET ERROR_QUIET)
@@ -108,6 +118,7 @@ lockstep_tests(end_to_end
   SOURCES
     end_to_end/fashion_test.cpp
     end_to_end/install_test.cpp
+    end_to_end/plugin_kit_test.cpp
     end_to_end/same_bits_test.cpp
     end_to_end/simulated_gpu_test.cpp
   LIBRARIES nlohmann_json::nlohmann_json ZLIB::ZLIB

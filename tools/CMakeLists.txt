@@ -2,11 +2,29 @@ find_package(CLI11 2.1 REQUIRED)
 find_package(nlohmann_json 3.10 REQUIRED)
 
 lockstep_program(lockstep
+  cli/check.cpp
+  cli/check/array.cpp
+  cli/check/collectives.cpp
+  cli/check/description.cpp
+  cli/check/extensions.cpp
+  cli/check/faults.cpp
+  cli/check/memory.cpp
+  cli/check/party.cpp
+  cli/check/references/arithmetic.cpp
+  cli/check/references/creation.cpp
+  cli/check/references/learning.cpp
+  cli/check/rig.cpp
+  cli/check/streams.cpp
+  cli/check/suite.cpp
+  cli/check/trial.cpp
+  cli/check/verdict.cpp
   cli/config.cpp
   cli/main.cpp
+  cli/new_plugin.cpp
   cli/plugins.cpp
   cli/run/rank_process.cpp
   cli/run/supervisor.cpp)
-target_include_directories(lockstep PRIVATE cli)
+target_include_directories(lockstep PRIVATE cli ${PROJECT_SOURCE_DIR}/sdk/job/src)
 target_compile_definitions(lockstep PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
 target_link_libraries(lockstep PRIVATE Lockstep::job CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json)
+target_compile_options(lockstep PRIVATE $<$<CONFIG:Release>:-O1>)  # It builds in half the time.

@@ -38,7 +38,7 @@ Json names_in(std::uint64_t bits, std::string_view (*name_of)(int)) {
   return names;
 }
 
-void describe_tables(const Plugin& loaded, Json& plugin) {
+void describe_tables(const Tables& loaded, Json& plugin) {
   const lks_plugin& descriptor = loaded.descriptor;
   plugin["version"] = text_of(descriptor.version);
   plugin["description"] = text_of(descriptor.description);
@@ -47,7 +47,7 @@ void describe_tables(const Plugin& loaded, Json& plugin) {
     plugin[list] = Json::array();
   plugin["streams"] = {"compute", "upload", "download", "communication"};
 
-  for (const lks_option& option : loaded.declared_options()) {
+  for (const lks_option& option : loaded.options) {
     const bool is_known = option.type >= 0 && option.type < std::ssize(kOptionTypes);
     plugin["options"].push_back({{"name", option.name},
                                  {"type", kOptionTypes.at(is_known ? option.type : 0)},
@@ -57,21 +57,16 @@ void describe_tables(const Plugin& loaded, Json& plugin) {
   for (const char* name :
        {LKS_EXTENSION_OPERATIONS, LKS_EXTENSION_COLLECTIVES, LKS_EXTENSION_FOREIGN_MEMORY,
         LKS_EXTENSION_NATIVE, LKS_EXTENSION_HEALTH}) {
-    if (loaded.extension(name, 0) != nullptr) plugin["extensions"].push_back(name);
+    if (descriptor.extension != nullptr && descriptor.extension(name) != nullptr)
+      plugin["extensions"].push_back(name);
   }
-  if (const void* table = loaded.extension(LKS_EXTENSION_OPERATIONS, sizeof(lks_operations))) {
-    for (const auto* next = static_cast<const lks_operations*>(table)->list;
-         next != nullptr && *next != nullptr; ++next) {
-      plugin["operations"].push_back({{"name", text_of((*next)->name)},
-                                      {"signature", text_of((*next)->signature)},
-                                      {"types", names_in((*next)->types, plugin::type_name)}});
-    }
+  for (const lks_operation& entry : loaded.operations) {
+    plugin["operations"].push_back({{"name", entry.name},
+                                    {"signature", entry.signature},
+                                    {"types", names_in(entry.types, plugin::type_name)}});
   }
-  if (const void* table = loaded.extension(LKS_EXTENSION_COLLECTIVES,
-                                           offsetof(lks_collectives, communicator_check))) {
-    plugin["collectives"] =
-        names_in(static_cast<const lks_collectives*>(table)->kinds, plugin::collective_name);
-  }
+  if (loaded.collectives)
+    plugin["collectives"] = names_in(loaded.collectives->kinds, plugin::collective_name);
 }
 
 Json description_of(const lks_device_info& info) {
@@ -90,30 +85,15 @@ Json description_of(const lks_device_info& info) {
 }
 
 // This opens no device.
-void describe_devices(const Plugin& loaded, Json& plugin) {
-  auto options = loaded.options(Config({}));
-  const lks_host host{
-      .struct_size = sizeof(lks_host),
-      .context = &options,
-      .log = [](void*, int32_t, const char*) {},
-      .option =
-          [](void* context, const char* name) {
-            const auto& values = *static_cast<decltype(options)*>(context);
-            const auto found = values.find(name);
-            return found != values.end() ? found->second.c_str() : nullptr;
-          },
-      .parallel_for =
-          [](void*, uint64_t count, void (*body)(void*, uint64_t), void* argument) {
-            for (uint64_t index = 0; index < count; ++index) body(argument, index);
-          },
-  };
+void describe_devices(const BarePlugin& loaded, Json& plugin) {
+  const lks_backend& backend = loaded.tables.backend;
   int32_t count = 0;
-  call("", loaded.backend.device_count, &host, &count);
+  call("", backend.device_count, &loaded.host, &count);
   if (count <= 0) throw Error(ErrorCode::no_device, "it has no device");
   for (int32_t index = 0; index < count; ++index) {
     lks_device_info info{};
     info.struct_size = sizeof(info);
-    call("", loaded.backend.device_describe, &host, index, &info);
+    call("", backend.device_describe, &loaded.host, index, &info);
     plugin["devices"].push_back(description_of(info));
   }
 }
@@ -124,10 +104,9 @@ void probe(const char* file) {
   std::string reason;
   try {
     report(plugin, "broken", "while it loads");
-    const Plugin loaded = Plugin::load(file);
-    describe_tables(loaded, plugin);
+    describe_tables(Plugin::load(file), plugin);
     report(plugin, "broken", "while it looks for devices");
-    describe_devices(loaded, plugin);
+    describe_devices(BarePlugin(file), plugin);
   } catch (...) {
     const Error error = as_error(std::current_exception());
     status = error.code() == ErrorCode::no_device ? "no-device" : "broken";

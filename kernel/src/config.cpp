@@ -166,13 +166,13 @@ std::optional<Value> Config::find(const std::string& key) const {
 }
 
 void Config::warn_of_unknown_keys(const Settings& settings,
-                                  const std::vector<std::string>& options) const {
+                                  const std::vector<std::string>* options) const {
   if (settings.placement.rank != 0) return;
   std::vector<std::string> known(kKernelSettings.begin(), kKernelSettings.end());
-  known.insert(known.end(), options.begin(), options.end());
+  if (options != nullptr) known.insert(known.end(), options->begin(), options->end());
   for (const Value& value : stored_) {
     const bool is_judged = value.key.find('.') == std::string::npos ||
-                           (!options.empty() && value.key.starts_with(settings.backend + "."));
+                           (options != nullptr && value.key.starts_with(settings.backend + "."));
     if (!is_judged || std::ranges::count(known, value.key) > 0) continue;
     log(settings, LogLevel::warning,
         fmt::format("{} has the unknown key \"{}\".{}", value.source, value.key,

@@ -53,10 +53,10 @@ class Config {
   // All that the files have, the first file's first.
   [[nodiscard]] const std::vector<Value>& stored() const { return stored_; }
 
-  // On rank 0: of stored keys that are no setting, or that start like one of the options and are
-  // none.
+  // On rank 0: of stored keys that are no setting. Those of the backend are judged only if its
+  // options are given.
   void warn_of_unknown_keys(const Settings& settings,
-                            const std::vector<std::string>& options = {}) const;
+                            const std::vector<std::string>* options = nullptr) const;
 
   // All settings but the device, which depends on what the backend finds.
   [[nodiscard]] Settings settings() const;

@@ -47,6 +47,8 @@ std::string as_utf8(const fs::path& file, std::string bytes) {
     std::size_t unread = bytes.size();
     std::size_t room = text.size();
     iconv_t converter = iconv_open("UTF-8", encoding);
+    if (reinterpret_cast<std::intptr_t>(converter) == -1)
+      refuse(file, "it is UTF-16, which this host cannot convert. Save it as UTF-8");
     iconv(converter, &from, &unread, &to, &room);
     iconv_close(converter);
     if (unread > 0) refuse(file, "it is neither UTF-8 nor UTF-16");
@@ -80,6 +82,22 @@ Json parse(const fs::path& file, const std::string& text) {
   }
 }
 
+std::optional<std::string> read_text(const fs::path& file) {
+  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> stream(std::fopen(file.c_str(), "rbe"),
+                                                               std::fclose);
+  if (!stream && (errno == ENOENT || errno == ENOTDIR)) return std::nullopt;
+  if (!stream) refuse(file, std::strerror(errno));
+  std::string bytes;
+  std::array<char, 4096> chunk{};
+  while (std::feof(stream.get()) == 0 && std::ferror(stream.get()) == 0 &&
+         bytes.size() <= kMostBytes) {
+    bytes.append(chunk.data(), std::fread(chunk.data(), 1, chunk.size(), stream.get()));
+  }
+  if (std::ferror(stream.get()) != 0) refuse(file, std::strerror(errno));
+  if (bytes.size() > kMostBytes) refuse(file, "it is larger than 1 MiB");
+  return as_utf8(file, std::move(bytes));
+}
+
 }  // namespace
 
 fs::path user_config_file(bool as_default) {
@@ -104,24 +122,12 @@ fs::path user_config_file(bool as_default) {
 }
 
 std::optional<std::string> read_config_text(const fs::path& file) {
-  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> stream(std::fopen(file.c_str(), "rbe"),
-                                                               std::fclose);
-  if (!stream && (errno == ENOENT || errno == ENOTDIR)) return std::nullopt;
-  if (!stream) refuse(file, std::strerror(errno));
-  std::string bytes;
-  std::array<char, 4096> chunk{};
-  while (std::feof(stream.get()) == 0 && std::ferror(stream.get()) == 0 &&
-         bytes.size() <= kMostBytes) {
-    bytes.append(chunk.data(), std::fread(chunk.data(), 1, chunk.size(), stream.get()));
-  }
-  if (std::ferror(stream.get()) != 0) refuse(file, std::strerror(errno));
-  if (bytes.size() > kMostBytes) refuse(file, "it is larger than 1 MiB");
-  std::string text = as_utf8(file, std::move(bytes));
-  return parse(file, text).empty() ? "{}" : text;
+  const auto text = read_text(file);
+  return text && parse(file, *text).empty() ? "{}" : text;
 }
 
 std::optional<std::map<std::string, std::string>> read_config_file(const fs::path& file) {
-  const auto text = read_config_text(file);
+  const auto text = read_text(file);
   if (!text) return std::nullopt;
   std::map<std::string, std::string> values;
   const auto add = [&](const std::string& key, const Json& value) {

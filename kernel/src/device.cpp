@@ -12,7 +12,7 @@ namespace lockstep::detail {
 
 Device::Device(Plugin plugin, const Config& config, Settings& settings, ParallelLoops& loops)
     : plugin_(std::move(plugin)),
-      options_(plugin_.options(config)),
+      options_(plugin_.option_values(config)),
       settings_(settings),
       loops_(loops),
       host_{
@@ -45,9 +45,10 @@ Device::Device(Plugin plugin, const Config& config, Settings& settings, Parallel
 
 void Device::open(const Config& config, Settings& settings) {
   const std::string context = fmt::format("cannot start the {} backend", settings.backend);
-  std::vector<std::string> keys{settings.backend + "."};  // So that any such key is judged.
+  std::vector<std::string> keys;
+  keys.reserve(options_.size());
   for (const auto& [name, value] : options_) keys.push_back(settings.backend + "." + name);
-  config.warn_of_unknown_keys(settings, keys);
+  config.warn_of_unknown_keys(settings, &keys);
 
   int32_t count = 0;
   call(context, backend().device_count, &host_, &count);

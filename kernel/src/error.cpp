@@ -13,6 +13,7 @@ ErrorCode code_of(const lks_error& reported) {
   if (reported.device_lost != 0) return ErrorCode::device_lost;
   switch (reported.code) {
     case LKS_INVALID_ARGUMENT: return ErrorCode::invalid_argument;
+    case LKS_INVALID_SETTING: return ErrorCode::invalid_setting;
     case LKS_UNSUPPORTED: return ErrorCode::unsupported;
     case LKS_OUT_OF_MEMORY: return ErrorCode::out_of_memory;
     case LKS_NO_DEVICE: return ErrorCode::no_device;

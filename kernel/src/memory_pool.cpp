@@ -26,11 +26,6 @@ std::size_t size_class(std::size_t bytes) {
 
 std::uintptr_t number_of(const void* address) { return reinterpret_cast<std::uintptr_t>(address); }
 
-const lks_foreign_memory* foreign_memory(const Device& device) {
-  return static_cast<const lks_foreign_memory*>(
-      device.plugin().extension(LKS_EXTENSION_FOREIGN_MEMORY, sizeof(lks_foreign_memory)));
-}
-
 std::byte* host_address(const Device& device, lks_memory* memory) {
   if (!device.host_addressable()) return nullptr;
   return static_cast<std::byte*>(device.backend().memory_address(device.handle(), memory));
@@ -117,8 +112,8 @@ Block MemoryPool::request_block(MemoryKind kind, std::size_t capacity) {
 std::shared_ptr<Allocation> MemoryPool::wrap(const Runtime& runtime, void* address,
                                              std::size_t bytes, std::function<void()> deleter) {
   const std::string context = fmt::format("cannot wrap {} bytes at {}", bytes, address);
-  const lks_foreign_memory* foreign = foreign_memory(device_);
-  if (foreign == nullptr) {
+  const auto& foreign = device_.plugin().foreign_memory;
+  if (!foreign) {
     throw Error(ErrorCode::unsupported, fmt::format("{}: the {} backend takes no foreign memory",
                                                     context, device_.plugin().descriptor.name));
   }
@@ -168,7 +163,8 @@ void MemoryPool::take_back(Allocation& allocation) noexcept {
   if (device_.abandoned()) return;
   if (allocation.kind == MemoryKind::wrapped) {
     if (block.capacity > 0) {
-      foreign_memory(device_)->unwrap(device_.handle(), block.memory);
+      if (const auto& foreign = device_.plugin().foreign_memory)
+        foreign->unwrap(device_.handle(), block.memory);
       // Before the deleter runs, since after it the address may be handed out again.
       const std::scoped_lock lock(mutex_);
       extents_.erase(number_of(allocation.wrapped_address));

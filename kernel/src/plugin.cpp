@@ -11,34 +11,12 @@
 #include <limits>
 #include <vector>
 
+#include "tables.hpp"
+
 namespace lockstep::detail {
 namespace {
 
 namespace fs = std::filesystem;
-
-template <class Table>
-Table copy_of(const Table& table) {
-  Table copy{};
-  std::memcpy(&copy, &table, std::min<std::size_t>(table.struct_size, sizeof(Table)));
-  return copy;
-}
-
-// The first required entry that is null, or null.
-const char* missing_entry(const lks_backend& table) {
-#define LOCKSTEP_ENTRY(name) std::pair(#name, table.name != nullptr)
-  for (const auto& [name, present] :
-       {LOCKSTEP_ENTRY(device_count), LOCKSTEP_ENTRY(device_describe), LOCKSTEP_ENTRY(device_open),
-        LOCKSTEP_ENTRY(device_close), LOCKSTEP_ENTRY(memory_allocate), LOCKSTEP_ENTRY(memory_free),
-        LOCKSTEP_ENTRY(memory_address), LOCKSTEP_ENTRY(staging_allocate),
-        LOCKSTEP_ENTRY(staging_free), LOCKSTEP_ENTRY(stream_create), LOCKSTEP_ENTRY(stream_destroy),
-        LOCKSTEP_ENTRY(upload), LOCKSTEP_ENTRY(download), LOCKSTEP_ENTRY(copy),
-        LOCKSTEP_ENTRY(event_create), LOCKSTEP_ENTRY(event_destroy), LOCKSTEP_ENTRY(stream_record),
-        LOCKSTEP_ENTRY(stream_wait), LOCKSTEP_ENTRY(event_query)}) {
-    if (!present) return name;
-  }
-#undef LOCKSTEP_ENTRY
-  return nullptr;
-}
 
 // What the loader would report in a misleading way, or crash on. Null if it is none of that.
 const char* flaw_of_file(const fs::path& path) {
@@ -88,27 +66,18 @@ Plugin Plugin::load(const fs::path& path) {
   const lks_plugin* given = library.get<const lks_plugin*()>(LKS_PLUGIN_ENTRY)();
   if (given == nullptr) throw broken(LKS_PLUGIN_ENTRY " returned null");
 
-  Plugin plugin{.path = path, .descriptor = copy_of(*given)};
-  const lks_plugin& descriptor = plugin.descriptor;
-  if (descriptor.abi_major == 0 || descriptor.abi_major > LKS_ABI_MAJOR) {
-    throw broken(
-        fmt::format("it needs version {} of the plugin ABI, and this Lockstep has version {}",
-                    descriptor.abi_major, LKS_ABI_MAJOR));
+  try {
+    return {read_tables(*given)};
+  } catch (const Error& error) {
+    throw broken(error.what());
   }
-  if (descriptor.name == nullptr) throw broken("its descriptor has no name");
-  if (descriptor.backend == nullptr) throw broken("its descriptor has no backend table");
-  plugin.backend = copy_of(*descriptor.backend);
-  if (const char* missing = missing_entry(plugin.backend)) {
-    throw broken(fmt::format("its backend table lacks {}", missing));
-  }
-  return plugin;
 }
 
-std::map<std::string, std::string, std::less<>> Plugin::options(const Config& config) const {
+std::map<std::string, std::string, std::less<>> Plugin::option_values(const Config& config) const {
   const std::string prefix = lower_case(descriptor.name) + ".";
   std::map<std::string, std::string, std::less<>> values;
   std::vector<std::string> keys;
-  for (const lks_option& option : declared_options()) {
+  for (const lks_option& option : options) {
     const std::string& key = keys.emplace_back(prefix + option.name);
     const Value fallback{key, option.default_value != nullptr ? option.default_value : "",
                          "the plugin"};
@@ -123,16 +92,28 @@ std::map<std::string, std::string, std::less<>> Plugin::options(const Config& co
   return values;
 }
 
-std::vector<lks_option> Plugin::declared_options() const {
-  std::vector<lks_option> declared;
-  for (const auto* next = descriptor.options; next != nullptr && *next != nullptr; ++next)
-    declared.push_back(copy_of(**next));
-  return declared;
-}
-
-const void* Plugin::extension(const char* name, std::size_t size) const {
-  const void* table = descriptor.extension != nullptr ? descriptor.extension(name) : nullptr;
-  return table != nullptr && *static_cast<const std::uint32_t*>(table) >= size ? table : nullptr;
+BarePlugin::BarePlugin(const fs::path& file) {
+  const Config config({});
+  const Plugin plugin = Plugin::load(file);
+  tables = plugin;
+  options_ = plugin.option_values(config);
+  if (const auto chosen = config.find("device"))
+    device = static_cast<int>(chosen->integer(0, INT32_MAX));
+  host = {
+      .struct_size = sizeof(lks_host),
+      .context = this,
+      .log = [](void*, int32_t, const char*) {},
+      .option =
+          [](void* self, const char* name) {
+            const auto& values = static_cast<BarePlugin*>(self)->options_;
+            const auto found = values.find(name);
+            return found != values.end() ? found->second.c_str() : nullptr;
+          },
+      .parallel_for =
+          [](void*, uint64_t count, void (*body)(void*, uint64_t), void* argument) {
+            for (uint64_t index = 0; index < count; ++index) body(argument, index);
+          },
+  };
 }
 
 }  // namespace lockstep::detail

@@ -69,10 +69,6 @@ void await(const Runtime& runtime, std::span<const Use> uses,
 
 void keep_pace(const Runtime& runtime, const Buffer& buffer) { wait_for(runtime, buffer, false); }
 
-const lks_backend& backend_of(const Runtime& runtime) noexcept {
-  return Internals::core(runtime).device.backend();
-}
-
 lks_stream* stream_of(const Runtime& runtime, Lane lane) noexcept {
   return Internals::core(runtime).device.stream(lane);
 }
@@ -85,8 +81,8 @@ lks_device* device_of(const Runtime& runtime) noexcept {
   return Internals::core(runtime).device.handle();
 }
 
-const void* find_extension(const Runtime& runtime, const char* name, std::size_t size) {
-  return Internals::core(runtime).device.plugin().extension(name, size);
+const Tables& tables_of(const Runtime& runtime) noexcept {
+  return Internals::core(runtime).device.plugin();
 }
 
 const void* attachment(const Runtime& runtime, AttachmentMaker maker) {

@@ -23,28 +23,35 @@ void check_blas(cudaStream_t stream, cublasStatus_t status, const char* action) 
 }
 
 // cuBLAS is column-major, so it is asked for the transpose: c^T = B^T A^T.
-void multiply(cudaStream_t stream, cublasHandle_t handle, float* c, const float* a, const float* b,
-              int64_t m, int64_t n, int64_t k, bool flip_a, bool flip_b) {
+void multiply(cudaStream_t stream, const vendor::Blas& blas, lks_type type, float* c, const void* a,
+              const void* b, int64_t m, int64_t n, int64_t k, bool flip_a, bool flip_b) {
   const float one = 1;
   const float zero = 0;
+  const cudaDataType inputs = type == LKS_F32   ? CUDA_R_32F
+                              : type == LKS_F16 ? CUDA_R_16F
+                                                : CUDA_R_16BF;
   check_blas(
       stream,
-      cublasSgemm_64(handle, flip_b ? CUBLAS_OP_T : CUBLAS_OP_N, flip_a ? CUBLAS_OP_T : CUBLAS_OP_N,
-                     n, m, k, &one, b, flip_b ? k : n, a, flip_a ? m : k, &zero, c, n),
+      cublasGemmEx_64(
+          blas.handle(), flip_b ? CUBLAS_OP_T : CUBLAS_OP_N, flip_a ? CUBLAS_OP_T : CUBLAS_OP_N, n,
+          m, k, &one, b, inputs, flip_b ? k : n, a, inputs, flip_a ? m : k, &zero, c, CUDA_R_32F, n,
+          type == LKS_F32 && blas.allows_tf32() ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F,
+          CUBLAS_GEMM_DEFAULT),
       "cuBLAS cannot multiply");
 }
 
 void matmul(Stream& stream, lks_type type, Pointer c, Pointer a, Pointer b, int64_t m, int64_t n,
             int64_t k, int64_t transpose_a, int64_t transpose_b) {
-  if (m == 0 || n == 0 || k == 0) return fill(stream, type, c, m * n, 0);
+  if (m == 0 || n == 0 || k == 0) return fill(stream, LKS_F32, c, m * n, 0);
   const Scope scope(stream.context());
-  multiply(stream.handle(), stream.blas().handle(), c.as<float>(), a.as<float>(), b.as<float>(), m,
-           n, k, transpose_a != 0, transpose_b != 0);
+  multiply(stream.handle(), stream.blas(), type, c.as<float>(), a.as<void>(), b.as<void>(), m, n, k,
+           transpose_a != 0, transpose_b != 0);
 }
 
 }  // namespace
 
-vendor::Blas::Blas(const plugin::Host& host, cudaStream_t stream) {
+vendor::Blas::Blas(const plugin::Host& host, cudaStream_t stream)
+    : allows_tf32_(host.option(kTf32.name) == "true") {
   cublasHandle_t handle = nullptr;
   check_blas(stream, cublasCreate(&handle), "cannot start cuBLAS");
   handle_.reset(handle, [](cublasHandle_t used) {
@@ -52,10 +59,6 @@ vendor::Blas::Blas(const plugin::Host& host, cudaStream_t stream) {
   });
   const char* action = "cannot set up cuBLAS";
   check_blas(stream, cublasSetStream(handle, stream), action);
-  const bool tf32 = host.option(kTf32.name) == "true";
-  check_blas(stream,
-             cublasSetMathMode(handle, tf32 ? CUBLAS_TF32_TENSOR_OP_MATH : CUBLAS_DEFAULT_MATH),
-             action);
 
   // cuBLAS repeats its bits only if each stream has a workspace of its own. The matrices after it
   // serve to load cuBLAS's kernels now, as far as that can be done without the real shapes.
@@ -68,8 +71,8 @@ vendor::Blas::Blas(const plugin::Host& host, cudaStream_t stream) {
   auto* matrices = reinterpret_cast<float*>(static_cast<std::byte*>(memory) + kWorkspaceBytes);
   check(cudaMemsetAsync(matrices, 0, kMatrixBytes, stream), action);
   for (const int flips : {0, 1, 2}) {
-    multiply(stream, handle, matrices + kEdge * kEdge, matrices, matrices, kEdge, kEdge, kEdge,
-             flips == 1, flips == 2);
+    multiply(stream, *this, LKS_F32, matrices + kEdge * kEdge, matrices, matrices, kEdge, kEdge,
+             kEdge, flips == 1, flips == 2);
   }
   check(cudaStreamSynchronize(stream), action);
 
@@ -79,7 +82,8 @@ vendor::Blas::Blas(const plugin::Host& host, cudaStream_t stream) {
 }
 
 OperationList matmul_operations() {
-  static constexpr std::array kList{operation<matmul>(LKS_OP_MATMUL, kF32)};
+  static constexpr std::array kList{operation<matmul>(LKS_OP_MATMUL, kF32),
+                                    operation<matmul>(LKS_OP_MATMUL_MIXED, plugin::kHalves)};
   return kList;
 }
 

@@ -54,8 +54,10 @@ class Blas {
   Blas(const plugin::Host& host, cudaStream_t stream);
 
   [[nodiscard]] cublasContext* handle() const { return handle_.get(); }
+  [[nodiscard]] bool allows_tf32() const { return allows_tf32_; }
 
  private:
+  bool allows_tf32_;
   std::unique_ptr<void, cudaError_t (*)(void*)> workspace_{nullptr, cudaFree};
   std::shared_ptr<cublasContext> handle_;
 };

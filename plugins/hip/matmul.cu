@@ -15,19 +15,22 @@ using Panel = float[kDepth][kEdge + 1];  // The padding spreads a column over th
 
 // Copies panel[d][e] from element (first + e, depth + d) of an operand, or 0 beyond its bounds.
 // Neighbouring threads read neighbouring addresses, whichever way the operand lies.
-__device__ void load(Panel& panel, const float* operand, bool k_is_last, int64_t first,
-                     int64_t length, int64_t depth, int64_t k) {
+template <class T>
+__device__ void load(Panel& panel, const T* operand, bool k_is_last, int64_t first, int64_t length,
+                     int64_t depth, int64_t k) {
   for (int i = thread_in_block(); i < kDepth * kEdge; i += kThreads) {
     const int d = k_is_last ? i % kDepth : i / kEdge;
     const int e = k_is_last ? i / kDepth : i % kEdge;
     const int64_t place =
         k_is_last ? (first + e) * k + depth + d : (depth + d) * length + first + e;
-    panel[d][e] = first + e < length && depth + d < k ? operand[place] : 0.0F;
+    panel[d][e] =
+        first + e < length && depth + d < k ? plugin::convert<float>(operand[place]) : 0.0F;
   }
 }
 
-__global__ void matmul_kernel(float* c, const float* a, const float* b, int64_t m, int64_t n,
-                              int64_t k, bool flip_a, bool flip_b) {
+template <class T>
+__global__ void matmul_kernel(float* c, const T* a, const T* b, int64_t m, int64_t n, int64_t k,
+                              bool flip_a, bool flip_b) {
   __shared__ Panel left;
   __shared__ Panel right;
   const int down = thread_in_block() / kAcross;
@@ -62,16 +65,22 @@ __global__ void matmul_kernel(float* c, const float* a, const float* b, int64_t 
 }
 // NOLINTEND(*-avoid-c-arrays)
 
-void matmul(Stream& stream, lks_type /*type*/, Pointer c, Pointer a, Pointer b, int64_t m,
-            int64_t n, int64_t k, int64_t transpose_a, int64_t transpose_b) {
-  launch_tiles<matmul_kernel>(stream, divide_up(m, kEdge) * divide_up(n, kEdge), c, a, b, m, n, k,
-                              transpose_a != 0, transpose_b != 0);
+void matmul(Stream& stream, lks_type type, Pointer c, Pointer a, Pointer b, int64_t m, int64_t n,
+            int64_t k, int64_t transpose_a, int64_t transpose_b) {
+  const auto run = [&]<class T>(T) {
+    launch_tiles<matmul_kernel<T>>(stream, divide_up(m, kEdge) * divide_up(n, kEdge), c, a, b, m, n,
+                                   k, transpose_a != 0, transpose_b != 0);
+  };
+  if (type == LKS_F32) run(float{});
+  if (type == LKS_F16) run(plugin::Half{});
+  if (type == LKS_BF16) run(plugin::BFloat16{});
 }
 
 }  // namespace
 
 OperationList matmul_operations() {
-  static constexpr std::array kList{operation<matmul>(LKS_OP_MATMUL, kF32)};
+  static constexpr std::array kList{operation<matmul>(LKS_OP_MATMUL, kF32),
+                                    operation<matmul>(LKS_OP_MATMUL_MIXED, plugin::kHalves)};
   return kList;
 }
 

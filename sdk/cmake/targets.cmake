@@ -26,14 +26,9 @@ else()
   add_link_options(LINKER:--no-undefined)
 endif()
 
+include(${CMAKE_CURRENT_LIST_DIR}/plugin.cmake)
 find_package(fmt REQUIRED)
 find_package(Threads REQUIRED)
-
-function(lockstep_limit_exports target script)
-  set(path ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/${script})
-  target_link_options(${target} PRIVATE LINKER:--version-script=${path} LINKER:-Bsymbolic-functions)
-  set_property(TARGET ${target} APPEND PROPERTY LINK_DEPENDS ${path})
-endfunction()
 
 # lockstep_library(NAME SOURCE...): Lockstep::NAME, with the headers under include/.
 function(lockstep_library name)
@@ -57,14 +52,10 @@ endfunction()
 
 # lockstep_plugin(NAME FOLDER SOURCE...): FOLDER/liblockstep_NAME.so. It sees the plugin SDK alone.
 function(lockstep_plugin name folder)
-  set(target lockstep_${name})
-  add_library(${target} MODULE ${ARGN})
-  target_link_libraries(${target} PRIVATE Lockstep::plugin)
-  target_compile_definitions(${target} PRIVATE
+  lockstep_add_plugin(${name} ${ARGN})
+  target_compile_definitions(lockstep_${name} PRIVATE
     LOCKSTEP_PLUGIN_NAME="${name}" LOCKSTEP_VERSION="${PROJECT_VERSION}")
-  lockstep_limit_exports(${target} plugin.map)
-  set_target_properties(${target} PROPERTIES
-    CXX_VISIBILITY_PRESET hidden
+  set_target_properties(lockstep_${name} PROPERTIES
     LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${folder})
 endfunction()
 

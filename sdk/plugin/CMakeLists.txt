@@ -6,3 +6,9 @@ target_include_directories(lockstep_plugin INTERFACE
 set_target_properties(lockstep_plugin PROPERTIES EXPORT_NAME plugin)
 install(TARGETS lockstep_plugin EXPORT Lockstep)
 install(DIRECTORY include/ DESTINATION include)
+
+# What `lockstep new-plugin` copies.
+foreach(file IN ITEMS CMakeLists.txt README.md core_set.cpp device.hpp example.cpp plugin.cpp)
+  configure_file(template/${file} ${PROJECT_BINARY_DIR}/share/lockstep/template/${file} COPYONLY)
+endforeach()
+install(DIRECTORY template DESTINATION share/lockstep)

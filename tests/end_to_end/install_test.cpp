@@ -1,31 +1,15 @@
 #include <regex>
 
-#include "end_to_end/fashion.hpp"
+#include "end_to_end/installed.hpp"
 
 namespace lockstep::test {
 namespace {
 
 namespace fs = std::filesystem;
 
-class Installed : public testing::Test {
- protected:
-  void SetUp() override {
-    const Outcome install =
-        run({CMAKE_PROGRAM, "--install", BUILD_FOLDER, "--prefix", folder / "first"});
-    ASSERT_EQ(install.status, 0) << install;
-    fs::rename(folder / "first", tree);
-  }
-
-  const TemporaryFolder folder;
-  const fs::path tree = folder / "moved tree";
-};
-
 TEST_F(Installed, AProgramBuildsAndRunsAgainstTheMovedTree) {
   fs::copy(SOURCE_FOLDER "/sdk/examples/hello", folder / "hello");
-  EXPECT_STATUS(run({CMAKE_PROGRAM, "-S", folder / "hello", "-B", folder / "build", "-GNinja",
-                     "-DCMAKE_PREFIX_PATH=" + tree.string()}),
-                0);
-  EXPECT_STATUS(run({CMAKE_PROGRAM, "--build", folder / "build"}), 0);
+  build_project(folder / "hello");
   const Outcome outcome =
       run({tree / "bin/lockstep", "run", "-n", "3", "--", folder / "build/hello"},
           {{"LD_DEBUG", "files"}});

@@ -189,8 +189,9 @@ TEST(Rules, AShuffleStaysWithinItsWarp) {
 cublasStatus_t square(const Gpu& g, cublasHandle_t handle, cudaStream_t stream, int stride) {
   const float one = 1;
   cublasSetStream(handle, stream);
-  return cublasSgemm_64(handle, CUBLAS_OP_N, CUBLAS_OP_N, 4, 2, 2, &one, g.memory, stride, g.memory,
-                        2, &one, g.other, 4);
+  return cublasGemmEx_64(handle, CUBLAS_OP_N, CUBLAS_OP_N, 4, 2, 2, &one, g.memory, CUDA_R_32F,
+                         stride, g.memory, CUDA_R_32F, 2, &one, g.other, CUDA_R_32F, 4,
+                         CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT);
 }
 
 TEST(Rules, CublasIsColumnMajorAndWantsAHandleForEachStream) {

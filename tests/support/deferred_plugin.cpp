@@ -155,16 +155,12 @@ class Device : public plugin::Device {
     used_ -= owned->size();
   }
 
-  void* allocate_staging(std::uint64_t bytes) override { return operator new(bytes, kAlignment); }
-  void free_staging(void* address) noexcept override { operator delete(address, kAlignment); }
   std::unique_ptr<plugin::Stream> create_stream(int role) override {
     return std::make_unique<Stream>(host_, role);
   }
   std::unique_ptr<plugin::Event> create_event() override { return std::make_unique<Event>(); }
 
  private:
-  static constexpr std::align_val_t kAlignment{64};
-
   static std::uint64_t capacity(const plugin::Host& host) {
     return std::stoull(std::string(host.option("memory")));
   }

@@ -101,6 +101,20 @@ TEST_F(Plugins, WithNoDeviceStillShowAllThatIsStatic) {
                       {"no-device", "lks.matmul(", "simcuda.tf32", "lks.health", "shard_sum"}));
 }
 
+TEST_F(Plugins, HaveNoStandardOperationThatTheManualLacks) {
+  const std::string manual = read_file(SOURCE_FOLDER "/docs/abi.md");
+  for (const std::string& plugin : {std::string("cpu"), built("simcuda")}) {
+    const Json operations =
+        Json::parse(lockstep({"inspect", plugin, "--json"}).out).at("operations");
+    EXPECT_GT(operations.size(), 20);
+    for (const Json& operation : operations) {
+      const std::string call = operation.at("name").get<std::string>() + "(" +
+                               operation.at("signature").get<std::string>() + ")";
+      EXPECT_NE(manual.find(call), std::string::npos) << call;
+    }
+  }
+}
+
 TEST_F(Plugins, AutoTakesTheFirstReadyAcceleratorAndElseTheCpu) {
   const auto program = [&] {
     offer("crashing");

@@ -1,14 +1,23 @@
-// The subcommands that only read or write settings and plugins. Each adds itself to the parser,
-// which then runs it.
+// The subcommands but for `run`. Each adds itself to the parser, which then runs it.
 #pragma once
 
 #include <CLI/App.hpp>
+
+#include <filesystem>
+#include <string>
 
 namespace lockstep::cli {
 
 void add_config_command(CLI::App& app);
 
-// `status` is set to 1 for a plugin that is broken.
+void add_new_plugin_command(CLI::App& app);
+
+// `status` is set to 1 for a plugin that is broken, or fails.
 void add_plugin_commands(CLI::App& app, int& status);
+void add_check_command(CLI::App& app, int& status);
+
+// The file that NAME|FILE on a command line means, and the backend that such a file is.
+[[nodiscard]] std::filesystem::path plugin_file(const std::string& given);
+[[nodiscard]] std::string backend_in(const std::filesystem::path& file);
 
 }  // namespace lockstep::cli

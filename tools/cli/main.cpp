@@ -40,6 +40,8 @@ int dispatch(int argc, char** argv) {
 
   int status = 0;
   add_plugin_commands(app, status);
+  add_check_command(app, status);
+  add_new_plugin_command(app);
   add_config_command(app);
   std::vector<std::string> names;
   for (const CLI::App* command : app.get_subcommands({})) names.push_back(command->get_name());

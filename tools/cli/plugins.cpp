@@ -94,19 +94,27 @@ void print_description(const Json& plugin) {
 }
 
 int inspect(const std::string& given, bool as_json) {
-  const bool is_file = given.find('/') != std::string::npos || given.ends_with(".so");
-  const fs::path file = is_file ? fs::absolute(given) : detail::plugin_named(given);
-  if (std::error_code ignored; !fs::exists(file, ignored))
-    throw Error(ErrorCode::invalid_setting, "there is no file " + file.string());
-  constexpr std::string_view kPrefix = "liblockstep_";
-  const std::string stem = file.stem();
-  const Json plugin =
-      probed(detail::lower_case(stem.substr(stem.starts_with(kPrefix) ? kPrefix.size() : 0)), file);
+  const fs::path file = plugin_file(given);
+  const Json plugin = probed(backend_in(file), file);
   (as_json ? print_json : print_description)(plugin);
   return plugin["status"] == "broken" ? 1 : 0;
 }
 
 }  // namespace
+
+fs::path plugin_file(const std::string& given) {
+  const bool is_file = given.find('/') != std::string::npos || given.ends_with(".so");
+  fs::path file = is_file ? fs::absolute(given) : detail::plugin_named(given);
+  if (std::error_code ignored; !fs::exists(file, ignored))
+    throw Error(ErrorCode::invalid_setting, "there is no file " + file.string());
+  return file;
+}
+
+std::string backend_in(const fs::path& file) {
+  constexpr std::string_view kPrefix = "liblockstep_";
+  const std::string stem = file.stem();
+  return detail::lower_case(stem.substr(stem.starts_with(kPrefix) ? kPrefix.size() : 0));
+}
 
 void add_plugin_commands(CLI::App& app, int& status) {
   struct Arguments {

@@ -43,6 +43,17 @@ void scale(Stream& stream, lks_type type, Pointer y, Pointer x, int64_t count, d
   map(stream, type, count, times, y, x);
 }
 
+void clamp(Stream& stream, lks_type type, Pointer y, Pointer x, int64_t count, double low,
+           double high) {
+  const auto limit = [low, high]<class D>(D d, auto v) {
+    const auto lowest = hn::Set(d, static_cast<hn::TFromD<D>>(low));
+    const auto highest = hn::Set(d, static_cast<hn::TFromD<D>>(high));
+    return hn::IfThenElse(hn::Lt(v, lowest), lowest,
+                          hn::IfThenElse(hn::Gt(v, highest), highest, v));
+  };
+  map(stream, type, count, limit, y, x);
+}
+
 void relu(Stream& stream, lks_type type, Pointer y, Pointer x, int64_t count) {
   const auto cut = [](auto d, auto v) { return hn::IfThenZeroElse(hn::Lt(v, hn::Zero(d)), v); };
   map(stream, type, count, cut, y, x);
@@ -79,6 +90,7 @@ OperationList list() {
       operation<multiply>(LKS_OP_MULTIPLY, kFloats),
       operation<divide>(LKS_OP_DIVIDE, kFloats),
       operation<scale>(LKS_OP_SCALE, kFloats),
+      operation<clamp>(LKS_OP_CLAMP, kFloats),
       operation<relu>(LKS_OP_RELU, kFloats),
       operation<relu_backward>(LKS_OP_RELU_BACKWARD, kFloats),
       operation<add_bias>(LKS_OP_ADD_BIAS, kFloats),

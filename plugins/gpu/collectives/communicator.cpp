@@ -12,13 +12,11 @@ namespace {
 // All ranks must cut a tensor into the same chunks.
 std::size_t agree_on_scratch(const plugin::Host& host, const lks_group& group) {
   const plugin::Store store(group.store);
-  store.put("gpu/scratch", host.option(kScratchOption.name));
+  store.put("gpu/scratch",
+            std::to_string(host.integer(kScratchOption.name, 1, std::numeric_limits<int>::max())));
   long long least = std::numeric_limits<int>::max();
   for (int rank = 0; rank < group.size; ++rank)
     least = std::min(least, std::stoll(store.get(rank, "gpu/scratch")));
-  if (least < 1)
-    throw plugin::Error(LKS_INVALID_ARGUMENT,
-                        fmt::format("the option scratch_kib is {}, but must be at least 1", least));
   return static_cast<std::size_t>(least) << 10U;
 }
 

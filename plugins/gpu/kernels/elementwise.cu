@@ -24,6 +24,11 @@ __global__ void scale_kernel(T* y, const T* x, int64_t count, T factor) {
 }
 
 template <class T>
+__global__ void clamp_kernel(T* y, const T* x, int64_t count, T low, T high) {
+  for_each_index(count, [&](int64_t i) { y[i] = x[i] < low ? low : x[i] > high ? high : x[i]; });
+}
+
+template <class T>
 __global__ void relu_kernel(T* y, const T* x, int64_t count) {
   for_each_index(count, [&](int64_t i) { y[i] = x[i] < 0 ? T{0} : x[i]; });
 }
@@ -42,6 +47,13 @@ void binary(Stream& stream, lks_type type, Pointer y, Pointer a, Pointer b, int6
 void scale(Stream& stream, lks_type type, Pointer y, Pointer x, int64_t count, double factor) {
   visit_float(type, [&]<class T>(T) {
     launch<scale_kernel<T>>(stream, count, y, x, count, static_cast<T>(factor));
+  });
+}
+
+void clamp(Stream& stream, lks_type type, Pointer y, Pointer x, int64_t count, double low,
+           double high) {
+  visit_float(type, [&]<class T>(T) {
+    launch<clamp_kernel<T>>(stream, count, y, x, count, static_cast<T>(low), static_cast<T>(high));
   });
 }
 
@@ -66,6 +78,7 @@ OperationList elementwise_operations() {
       operation<binary<std::divides<>>>(LKS_OP_DIVIDE, kFloats),
       operation<binary<PassIfPositive>>(LKS_OP_RELU_BACKWARD, kFloats),
       operation<scale>(LKS_OP_SCALE, kFloats),
+      operation<clamp>(LKS_OP_CLAMP, kFloats),
       operation<relu>(LKS_OP_RELU, kFloats),
       operation<add_bias>(LKS_OP_ADD_BIAS, kFloats),
   };

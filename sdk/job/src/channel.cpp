@@ -14,19 +14,14 @@ Error shut_down() {
   return {ErrorCode::aborted, "collectives are not possible once the Env has shut down"};
 }
 
-const lks_collectives* Channel::table_of(const Runtime& runtime) {
-  return static_cast<const lks_collectives*>(find_extension(
-      runtime, LKS_EXTENSION_COLLECTIVES, offsetof(lks_collectives, communicator_check)));
-}
-
 Channel::Channel(const Runtime& owner, const Settings& job, const lks_store& store)
     : owner_(owner) {
-  const lks_collectives* table = table_of(owner);
-  if (table == nullptr) {
+  const auto& table = tables_of(owner).collectives;
+  if (!table) {
     throw Error(ErrorCode::failed,
                 "the " + owner.settings().backend + " backend has no collectives");
   }
-  std::memcpy(&table_, table, std::min<std::size_t>(table->struct_size, sizeof(table_)));
+  table_ = *table;
   const lks_group group{sizeof(lks_group), job.placement.rank, job.placement.world_size,
                         job.timeout.count(), &store};
   call("", table_.communicator_create, device_of(owner), &group, &handle_);

@@ -27,9 +27,6 @@ class Channel {
     lks_request* handle_ = nullptr;
   };
 
-  // Null if the backend has no collectives.
-  [[nodiscard]] static const lks_collectives* table_of(const Runtime& runtime);
-
   // Called by all ranks of the job together. The communicator is one of the owner's backend.
   Channel(const Runtime& owner, const Settings& job, const lks_store& store);
   Channel(const Channel&) = delete;
@@ -48,7 +45,7 @@ class Channel {
 
  private:
   const Runtime owner_;
-  lks_collectives table_{};  // What an older plugin lacks is null.
+  lks_collectives table_{};
 
   std::mutex mutex_;                    // Guards the rest.
   lks_communicator* handle_ = nullptr;  // Null once this rank has left.

@@ -6,9 +6,8 @@
 namespace lockstep {
 
 Health health(const Runtime& runtime) {
-  const auto* table = detail::find_extension<lks_health>(runtime, LKS_EXTENSION_HEALTH);
-  if (table == nullptr)
-    return {{}, {}, "the " + runtime.settings().backend + " backend reports no health"};
+  const auto& table = detail::tables_of(runtime).health;
+  if (!table) return {{}, {}, "the " + runtime.settings().backend + " backend reports no health"};
 
   lks_health_report report{};
   report.struct_size = sizeof(report);

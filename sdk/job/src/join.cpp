@@ -107,7 +107,7 @@ std::optional<std::string> compare_accelerators(const Runtime& runtime, StoreCli
 // The backend's own communicator. Null, on every rank, if collectives must go through the host.
 std::unique_ptr<Channel> open_backend(const Runtime& runtime, StoreClient& store) {
   auto obstacle = compare_accelerators(runtime, store);
-  if (Channel::table_of(runtime) == nullptr) return nullptr;
+  if (!detail::tables_of(runtime).collectives) return nullptr;
   try {
     if (!obstacle) return std::make_unique<Channel>(runtime, runtime.settings(), store.table());
   } catch (const Error& error) {

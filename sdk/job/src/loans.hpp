@@ -12,17 +12,17 @@ class Loans {
  public:
   explicit Loans(const Runtime& cpu)
       : device_(device_of(cpu)),
-        table_(find_extension<lks_foreign_memory>(cpu, LKS_EXTENSION_FOREIGN_MEMORY)) {}
+        table_(tables_of(cpu).foreign_memory.value_or(lks_foreign_memory{})) {}
   Loans(const Loans&) = delete;
   Loans& operator=(const Loans&) = delete;
   ~Loans() {
-    for (lks_memory* memory : lent_) table_->unwrap(device_, memory);
+    for (lks_memory* memory : lent_) table_.unwrap(device_, memory);
   }
 
   [[nodiscard]] lks_buffer lend(void* address, std::size_t bytes) {
     lks_memory* memory = nullptr;
     if (bytes > 0) {
-      call("", table_->wrap, device_, address, bytes, &memory);
+      call("", table_.wrap, device_, address, bytes, &memory);
       lent_.push_back(memory);
     }
     return {memory, 0};
@@ -30,7 +30,7 @@ class Loans {
 
  private:
   lks_device* const device_;
-  const lks_foreign_memory* const table_;
+  const lks_foreign_memory table_;
   std::vector<lks_memory*> lent_;
 };
 

@@ -34,6 +34,11 @@ class DeviceTurn {
 std::unique_ptr<Channel> open_host(const Runtime& runtime, const lks_store& store) {
   // Its device outlives it, and the job's own Env does all the polling.
   const Env cpu({.backend = "cpu", .device = 0, .threads = 1, .log_level = LogLevel::error});
+  if (!tables_of(cpu).foreign_memory) {
+    throw Error(ErrorCode::invalid_setting,
+                "the plugin named cpu is not Lockstep's own, which collectives need. See `lockstep "
+                "plugins`.");
+  }
   return std::make_unique<Channel>(cpu, runtime.settings(), store);
 }
 

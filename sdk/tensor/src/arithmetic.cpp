@@ -1,6 +1,8 @@
+#include <limits>
 #include <optional>
 
 #include <lockstep/arithmetic.hpp>
+#include <lockstep/creation.hpp>
 
 #include "checks.hpp"
 #include "standard.hpp"
@@ -20,6 +22,8 @@ constexpr Definition kMultiply{LKS_OP_MULTIPLY};
 constexpr Definition kDivide{LKS_OP_DIVIDE};
 constexpr Definition kScale{LKS_OP_SCALE};
 constexpr Definition kMatmul{LKS_OP_MATMUL};
+constexpr Definition kMatmulMixed{LKS_OP_MATMUL_MIXED};
+constexpr Definition kClamp{LKS_OP_CLAMP};
 constexpr Definition kSum{LKS_OP_SUM};
 constexpr Definition kMax{LKS_OP_MAX};
 constexpr Definition kArgmax{LKS_OP_ARGMAX};
@@ -74,6 +78,15 @@ Tensor scale(const Tensor& x, double factor, Into y) {
   return out;
 }
 
+Tensor clamp(const Tensor& x, double low, double high, Into y) {
+  constexpr double kInfinity = std::numeric_limits<double>::infinity();
+  detail::check_range("clamp", "low", low, -kInfinity, kInfinity);
+  detail::check_range("clamp", "high", high, low, kInfinity);
+  Tensor out = detail::result_like("clamp", y, x);
+  standard<kClamp>(x)(x.type(), {out, x, x.elements(), low, high}, kInPlace);
+  return out;
+}
+
 Tensor matmul(const Tensor& a, const Tensor& b, Transpose transpose, Into y) {
   const bool flip_a = transpose == Transpose::a || transpose == Transpose::both;
   const bool flip_b = transpose == Transpose::b || transpose == Transpose::both;
@@ -87,8 +100,15 @@ Tensor matmul(const Tensor& a, const Tensor& b, Transpose transpose, Into y) {
   const std::int64_t k = a.shape()[flip_a ? 0 : 1];
   const std::int64_t n = b.shape()[flip_b ? 0 : 1];
   if (b.shape()[flip_b ? 1 : 0] != k) refuse_operands("their inner sizes differ");
-  Tensor out = detail::result("matmul", y, a, {m, n}, a.type());
-  standard<kMatmul>(a)(a.type(), {out, a, b, m, n, k, flip_a, flip_b});
+  const bool is_mixed = a.type() == Type::f16 || a.type() == Type::bf16;
+  Tensor out = detail::result("matmul", y, a, {m, n}, is_mixed ? Type::f32 : a.type());
+  const Operation& product = is_mixed ? standard<kMatmulMixed>(a) : standard<kMatmul>(a);
+  if (is_mixed && !product.supports(a.type())) {
+    standard<kMatmul>(a)(Type::f32,
+                         {out, cast(a, Type::f32), cast(b, Type::f32), m, n, k, flip_a, flip_b});
+  } else {
+    product(a.type(), {out, a, b, m, n, k, flip_a, flip_b});
+  }
   return out;
 }
 

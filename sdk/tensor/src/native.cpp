@@ -11,8 +11,8 @@ namespace lockstep::detail {
 namespace {
 
 const lks_native& native_of(const Runtime& runtime, std::string_view api) {
-  const auto* table = find_extension<lks_native>(runtime, LKS_EXTENSION_NATIVE);
-  if (table != nullptr && table->api == api) return *table;
+  const auto& table = tables_of(runtime).native;
+  if (table && table->api == api) return *table;
   throw Error(ErrorCode::unsupported, fmt::format("this is {} code, but the Env has the {} backend",
                                                   api, runtime.settings().backend));
 }

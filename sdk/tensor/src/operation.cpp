@@ -34,12 +34,10 @@ std::string names_of(std::uint64_t types) {
   return fmt::to_string(fmt::join(names, " or "));
 }
 
-struct Extension {
-  explicit Extension(const Runtime& runtime)
-      : table(detail::find_extension<lks_operations>(runtime, LKS_EXTENSION_OPERATIONS)) {}
-
-  const lks_operations* table;
-};
+// As errors and traces show it.
+std::string_view short_form(std::string_view name) {
+  return name.substr(name.starts_with("lks.") ? 4 : 0);
+}
 
 }  // namespace
 
@@ -47,7 +45,10 @@ struct Extension {
 class Operation::Call {
  public:
   Call(const Operation& operation, Type type)
-      : entry_(operation.entry_), signature_(operation.signature_), type_(type) {}
+      : run_(operation.entry_.run),
+        data_(operation.entry_.data),
+        signature_(operation.signature_),
+        type_(type) {}
 
   void set(std::size_t place, std::int64_t bits) { numbers_[place] = bits; }
 
@@ -63,51 +64,60 @@ class Operation::Call {
         arguments[i].integer = numbers_[i];
       }
     }
-    const lks_call call{sizeof(lks_call), static_cast<lks_type>(type_), arguments.data(),
-                        entry_->data};
+    const lks_call call{sizeof(lks_call), static_cast<lks_type>(type_), arguments.data(), data_};
     plugin::ErrorSlot error;
-    error.code = entry_->run(context.stream, &call, &error);
+    error.code = run_(context.stream, &call, &error);
     if (error.code != LKS_OK) throw Error(error, "");
   }
 
  private:
-  const lks_operation* entry_;
+  decltype(lks_operation::run) run_;
+  const void* data_;
   plugin::Signature signature_;
   Type type_;
   std::array<std::int64_t, kMaxArguments> numbers_{};
 };
 
 Operation::Operation(const Runtime& runtime, std::string_view name)
-    : table_(Extension(runtime).table) {
-  for (const auto* next = table_ != nullptr ? table_->list : nullptr;
-       next != nullptr && *next != nullptr; ++next) {
-    if ((*next)->struct_size >= sizeof(lks_operation) && (*next)->name == name) entry_ = *next;
-  }
-  const std::string& backend = runtime.settings().backend;
-  if (entry_ == nullptr) {
-    throw Error(ErrorCode::unsupported,
-                fmt::format("the {} backend has no operation \"{}\"", backend, name));
-  }
-  const auto parsed = plugin::parse_signature(entry_->signature);
+    : identity_(detail::tables_of(runtime).descriptor.backend),
+      backend_(runtime.settings().backend),
+      name_(name) {
+  const auto& all = detail::tables_of(runtime).operations;
+  const auto found = std::ranges::find(all, name, &lks_operation::name);
+  if (found == all.end()) return;
+  const auto parsed = plugin::parse_signature(found->signature);
   if (!parsed) {
     throw Error(ErrorCode::unsupported,
-                fmt::format(R"(the {} backend gives "{}" the broken signature "{}")", backend, name,
-                            entry_->signature));
+                fmt::format(R"(the {} backend gives "{}" the broken signature "{}")", backend_,
+                            name, found->signature));
   }
+  entry_ = *found;
   signature_ = *parsed;
-  name_ = entry_->name;
-  if (name_.starts_with("lks.")) name_.remove_prefix(4);
+}
+
+void Operation::refuse_type(Type type, std::initializer_list<Argument> arguments) const {
+  std::string example;
+  for (const Argument& argument : arguments) {
+    if (argument.tensor_ != nullptr && argument.tensor_->type() == type)
+      example = ", as in " + describe(*argument.tensor_);
+  }
+  throw Error(
+      ErrorCode::unsupported,
+      fmt::format("the {} backend has no operation \"{}\" for {}{}. {}", backend_, name_,
+                  to_string(type), example,
+                  entry_.types != 0
+                      ? fmt::format("It has one for {}.", names_of(entry_.types))
+                      : fmt::format("`lockstep inspect {}` lists those that it has.", backend_)));
 }
 
 const Runtime& Operation::check(Type type, std::initializer_list<Argument> arguments,
                                 bool in_place) const {
+  if (!supports(type)) refuse_type(type, arguments);
+  const std::string_view name = short_form(name_);
   const std::span list(arguments);
-  const auto refuse_kinds = [&] {
-    refuse(name_, "the arguments do not match \"{}\"", signature());
-  };
+  const auto refuse_kinds = [&] { refuse(name, "the arguments do not match \"{}\"", signature()); };
   if (list.size() != signature_.size) refuse_kinds();
   const Tensor* first = nullptr;
-  const Tensor* last = nullptr;
   for (std::size_t i = 0; i < list.size(); ++i) {
     const ArgumentKind kind = signature_.kinds[i];
     const Tensor* tensor = list[i].tensor_;
@@ -115,13 +125,12 @@ const Runtime& Operation::check(Type type, std::initializer_list<Argument> argum
       refuse_kinds();
     if (tensor == nullptr) continue;
     if (first == nullptr) first = tensor;
-    last = tensor;
     if (tensor->runtime() != first->runtime()) {
       const auto place = [](const Tensor* of) {
         const Settings& settings = of->runtime().settings();
         return fmt::format("{} on {}:{}", describe(*of), settings.backend, settings.device);
       };
-      refuse(name_, "{} and {} belong to two different Envs", place(first), place(tensor));
+      refuse(name, "{} and {} belong to two different Envs", place(first), place(tensor));
     }
     for (std::size_t j = 0; j < i; ++j) {
       const Tensor* other = list[j].tensor_;
@@ -129,24 +138,19 @@ const Runtime& Operation::check(Type type, std::initializer_list<Argument> argum
           int{kind == ArgumentKind::read} + int{signature_.kinds[j] == ArgumentKind::read};
       if (other == nullptr || reads == 2 || !other->buffer().overlaps(tensor->buffer())) continue;
       if (in_place && reads == 1 && other->buffer() == tensor->buffer()) continue;
-      refuse(name_, "{} and {} overlap, and one of them is written", describe(*other),
+      refuse(name, "{} and {} overlap, and one of them is written", describe(*other),
              describe(*tensor));
     }
   }
-  if (first == nullptr) refuse(name_, "an operation needs at least one tensor");
-  if ((entry_->types & LKS_BIT(static_cast<int>(type))) == 0) {
-    refuse(name_, "it works on {}, not on {}, as in {}. Cast the tensor first.",
-           names_of(entry_->types), to_string(type),
-           describe(last->type() == type ? *last : *first));
-  }
+  if (first == nullptr) refuse(name, "an operation needs at least one tensor");
   return first->runtime();
 }
 
 void Operation::operator()(Type type, std::initializer_list<Argument> arguments,
                            bool in_place) const {
   const Runtime& runtime = check(type, arguments, in_place);
-  if (detail::attachment<Extension>(runtime).table != table_) {
-    refuse(name_, "it is not an operation of the {} backend, which its tensors are on",
+  if (detail::tables_of(runtime).descriptor.backend != identity_) {
+    refuse(short_form(name_), "it is not an operation of the {} backend, which its tensors are on",
            runtime.settings().backend);
   }
   Call call(*this, type);
@@ -161,8 +165,8 @@ void Operation::operator()(Type type, std::initializer_list<Argument> arguments,
     }
     ++place;
   }
-  detail::submit(
-      runtime, {name_, detail::Lane::compute, std::span(uses).first(count), detail::task_of(call)});
+  detail::submit(runtime, {short_form(name_), detail::Lane::compute, std::span(uses).first(count),
+                           detail::task_of(call)});
 }
 
 }  // namespace lockstep

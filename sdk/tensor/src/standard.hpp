@@ -14,7 +14,7 @@ struct Definition {
   const char* signature;
 };
 
-// Throws unless the backend has the operation, with this signature.
+// Throws if the backend has the operation with another signature.
 [[nodiscard]] Operation resolve(const Runtime& runtime, const Definition& definition);
 
 // The operation on the tensor's backend.

@@ -1,5 +1,5 @@
 // With TEST_VECTORS set to avx2 or baseline, hides the wider instruction sets from the CPU plugin,
-// which shares the Highway library with this program.
+// which shares the Highway library with this preloaded one.
 #include <hwy/targets.h>
 
 #include <cstdlib>

@@ -71,12 +71,12 @@ TEST(CpuThreads, ALargeProductIsOfferedToThePoolInPieces) {
   lks_stream* stream = nullptr;
   detail::call("", backend.device_open, &host, 0, &device);
   detail::call("", backend.stream_create, device, LKS_STREAM_COMPUTE, &stream);
-  const auto* next = detail::find_extension<lks_operations>(env, LKS_EXTENSION_OPERATIONS)->list;
-  while ((*next)->name != std::string_view("lks.matmul")) ++next;
+  const auto next = std::ranges::find(detail::tables_of(env).operations,
+                                      std::string_view("lks.matmul"), &lks_operation::name);
   std::array<lks_argument, 8> arguments{};  // No piece is run, so no buffer is needed.
   for (const int size : {3, 4, 5}) arguments.at(size).integer = 1024;
-  const lks_call call{sizeof(lks_call), LKS_F32, arguments.data(), (*next)->data};
-  detail::call("", (*next)->run, stream, &call);
+  const lks_call call{sizeof(lks_call), LKS_F32, arguments.data(), next->data};
+  detail::call("", next->run, stream, &call);
   EXPECT_GE(pieces, 8);
   backend.stream_destroy(stream);
   backend.device_close(device);

@@ -1,3 +1,4 @@
+// Collectives as a program sees them, on each route. `lockstep check` tests the plugins' own.
 #include <numeric>
 
 #include "support/ranks.hpp"
@@ -81,33 +82,14 @@ void check_reductions(const Communicator& world, int length, Reduction reduction
   EXPECT_TRUE(is_exactly(part, [&](auto i) { return result(world.rank() * length + i); }));
 }
 
-TEST_P(Collectives, ReduceEveryTypeInEveryWay) {
-  on_all_ranks([](const Env&, const Communicator& world) {
-    for (const Type type : kTypes) {
-      for (const auto way : {Reduction::sum, Reduction::product, Reduction::min, Reduction::max}) {
-        check_reductions(world, 77, way, type);
-      }
-    }
-  });
-}
-
 TEST_P(Collectives, ReduceAnyLength) {
   on_all_ranks([](const Env&, const Communicator& world) {
     for (const int length : kLengths) {
       check_reductions(world, length, Reduction::sum, Type::f64);
       check_reductions(world, length, Reduction::max, Type::i64);
     }
-  });
-}
-
-TEST_P(Collectives, ANaNWinsTheMinimumAndTheMaximum) {
-  on_all_ranks([](const Env& env, const Communicator& world) {
-    for (const Reduction reduction : {Reduction::min, Reduction::max}) {
-      const Tensor x = ones(env, {world.size()});
-      fill(x[world.rank()], NAN);
-      world.all_reduce(x, reduction);
-      EXPECT_TRUE(is_exactly(x, [](auto) { return NAN; }));
-    }
+    check_reductions(world, 77, Reduction::product, Type::u8);
+    check_reductions(world, 77, Reduction::min, Type::bf16);
   });
 }
 
@@ -128,9 +110,9 @@ void check_movements(const Communicator& world, int length, Type type) {
   EXPECT_TRUE(is_exactly(x, [&](auto i) { return label(root, i); }));
 }
 
-TEST_P(Collectives, MoveEveryTypeAndAnyLength) {
+TEST_P(Collectives, MoveAnyLength) {
   on_all_ranks([](const Env&, const Communicator& world) {
-    for (const Type type : kTypes) check_movements(world, 13, type);
+    check_movements(world, 13, Type::u8);
     for (const int length : kLengths) check_movements(world, length, Type::i64);
   });
 }

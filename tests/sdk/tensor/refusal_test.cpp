@@ -36,9 +36,10 @@ TEST_F(Refusal, OfAWrongShapeGivesBothShapes) {
 
 TEST_F(Refusal, OfAWrongTypeGivesTheTypes) {
   EXPECT_ERROR(add(x, cast(x, Type::f64)), invalid_argument, "f32[2, 3]", "f64[2, 3]");
-  EXPECT_ERROR(relu(cast(x, Type::bf16)), invalid_argument, "f32 or f64", "bf16[2, 3]");
+  EXPECT_ERROR(relu(cast(x, Type::bf16)), unsupported, "\"lks.relu\" for bf16", "f32 or f64",
+               "bf16[2, 3]", env.settings().backend);
   const Tensor doubles = ones(env, {2, 2}, Type::f64);
-  EXPECT_ERROR(matmul(doubles, doubles), invalid_argument, "matmul", "f64[2, 2]");
+  EXPECT_ERROR(matmul(doubles, doubles), unsupported, "matmul", "f64[2, 2]");
   EXPECT_ERROR(x.to_vector<double>(), invalid_argument, "f32[2, 3]", "f64");
   EXPECT_ERROR(reads<std::int32_t>(x), invalid_argument, "f32[2, 3]", "i32");
 }
@@ -72,7 +73,7 @@ TEST_F(Refusal, OfANumberOutOfRangeLeavesTheStreamAsItWas) {
   EXPECT_ERROR(uniform(env, {3}, 2, 1), invalid_argument, "high is 1");
   EXPECT_ERROR(normal(env, {3}, 0, -1), invalid_argument, "deviation is -1");
   EXPECT_ERROR(dropout(x, NAN, env.random()), invalid_argument, "probability is nan");
-  EXPECT_ERROR(fill_uniform(cast(x, Type::u8), env.random()), invalid_argument, "u8[2, 3]");
+  EXPECT_ERROR(fill_uniform(cast(x, Type::u8), env.random()), unsupported, "u8[2, 3]");
   EXPECT_EQ(env.random().position(), before);
   EXPECT_ERROR(sgd_step(x, copy(x), copy(x), {.rate = -1}), invalid_argument, "rate is -1");
   EXPECT_ERROR(adamw_step(x, copy(x), copy(x), copy(x), 0, {}), invalid_argument, "step is 0");
@@ -88,7 +89,10 @@ TEST_F(Refusal, OfASizeThatOverflowsOrDoesNotFit) {
 }
 
 TEST_F(Refusal, OfAnOperationByNameThatIsUnknownOrCalledWrongly) {
-  EXPECT_ERROR(Operation(env, "lks.nothing"), unsupported, "no operation \"lks.nothing\"");
+  const Operation nothing(env, "lks.nothing");
+  EXPECT_FALSE(nothing.supports(Type::f32));
+  EXPECT_ERROR(nothing(Type::f32, {x}), unsupported, "no operation \"lks.nothing\" for f32",
+               env.settings().backend);
   const Operation times(env, "lks.scale");
   const Tensor y = empty(env, {2, 3});
   EXPECT_ERROR(times(Type::f32, {y, x, 6, 2}), invalid_argument, "real factor");

@@ -3,6 +3,8 @@
 
 #include <bit>
 
+#include <lockstep/plugin/types.hpp>
+
 #include "simulator.hpp"
 
 // NOLINTBEGIN(readability-identifier-naming)
@@ -10,7 +12,6 @@ struct cublasContext {
   int device = sim::current_device();
   cudaStream_t stream = nullptr;
   bool is_used = false;
-  bool tf32 = false;
   void* workspace = nullptr;
 };
 
@@ -23,7 +24,8 @@ cublasStatus_t status_of(sim::Status status) {
 }
 
 struct Operand {
-  const float* data;
+  const void* data;
+  cudaDataType type;
   int64_t rows;
   int64_t columns;
   int64_t stride;
@@ -35,7 +37,15 @@ struct Operand {
 
   [[nodiscard]] sim::Access access(bool writes) const {
     const int64_t span = ((flipped ? rows : columns) - 1) * stride + (flipped ? columns : rows);
-    return {data, span * sizeof(float), writes};
+    return {data, span * (type == CUDA_R_32F ? sizeof(float) : 2), writes};
+  }
+
+  [[nodiscard]] float at(const void* values, int64_t place) const {
+    namespace plugin = lockstep::plugin;
+    if (type == CUDA_R_32F) return static_cast<const float*>(values)[place];
+    const std::uint16_t bits = static_cast<const std::uint16_t*>(values)[place];
+    return type == CUDA_R_16F ? plugin::convert<float>(plugin::Half{bits})
+                              : plugin::convert<float>(plugin::BFloat16{bits});
   }
 
   [[nodiscard]] std::vector<float> dense(bool tf32) const {
@@ -44,7 +54,7 @@ struct Operand {
     std::vector<float> result(rows * columns);
     for (int64_t column = 0; column < columns; ++column) {
       for (int64_t row = 0; row < rows; ++row) {
-        const float value = values[flipped ? row * stride + column : column * stride + row];
+        const float value = at(values, flipped ? row * stride + column : column * stride + row);
         result[column * rows + row] =
             std::bit_cast<float>(std::bit_cast<std::uint32_t>(value) & kept);
       }
@@ -100,23 +110,21 @@ cublasStatus_t cublasSetStream(cublasHandle_t handle, cudaStream_t stream) {
   return CUBLAS_STATUS_SUCCESS;
 }
 
-cublasStatus_t cublasSetMathMode(cublasHandle_t handle, cublasMath_t mode) {
-  handle->tf32 = mode == CUBLAS_TF32_TENSOR_OP_MATH;
-  return CUBLAS_STATUS_SUCCESS;
-}
-
 cublasStatus_t cublasSetWorkspace(cublasHandle_t handle, void* workspace, std::size_t /*bytes*/) {
   handle->workspace = workspace;
   return CUBLAS_STATUS_SUCCESS;
 }
 
-cublasStatus_t cublasSgemm_64(cublasHandle_t handle, cublasOperation_t flip_a,
-                              cublasOperation_t flip_b, int64_t m, int64_t n, int64_t k,
-                              const float* alpha, const float* a, int64_t lda, const float* b,
-                              int64_t ldb, const float* beta, float* c, int64_t ldc) {
-  const Operand left{a, m, k, lda, flip_a == CUBLAS_OP_T};
-  const Operand right{b, k, n, ldb, flip_b == CUBLAS_OP_T};
-  const Operand result{c, m, n, ldc, false};
+cublasStatus_t cublasGemmEx_64(cublasHandle_t handle, cublasOperation_t flip_a,
+                               cublasOperation_t flip_b, int64_t m, int64_t n, int64_t k,
+                               const void* alpha, const void* a, cudaDataType a_type, int64_t lda,
+                               const void* b, cudaDataType b_type, int64_t ldb, const void* beta,
+                               void* c, cudaDataType c_type, int64_t ldc,
+                               cublasComputeType_t compute, cublasGemmAlgo_t /*algorithm*/) {
+  const Operand left{a, a_type, m, k, lda, flip_a == CUBLAS_OP_T};
+  const Operand right{b, b_type, k, n, ldb, flip_b == CUBLAS_OP_T};
+  const Operand result{c, c_type, m, n, ldc, false};
+  if (a_type != b_type || c_type != CUDA_R_32F) return CUBLAS_STATUS_INVALID_VALUE;
   if (!left.is_valid() || !right.is_valid() || !result.is_valid())
     return CUBLAS_STATUS_INVALID_VALUE;
   return status_of(sim::call([&] {
@@ -125,9 +133,12 @@ cublasStatus_t cublasSgemm_64(cublasHandle_t handle, cublasOperation_t flip_a,
     handle->is_used = true;
     std::vector accesses{left.access(false), right.access(false), result.access(true)};
     if (handle->workspace != nullptr) accesses.push_back({handle->workspace, 0, true});
-    sim::enqueue(handle->stream, accesses, [=, factor = *alpha, keep = *beta, tf32 = handle->tf32] {
-      multiply(result, left, right, factor, keep, tf32);
-    });
+    sim::enqueue(
+        handle->stream, accesses,
+        [=, factor = *static_cast<const float*>(alpha), keep = *static_cast<const float*>(beta),
+         tf32 = compute == CUBLAS_COMPUTE_32F_FAST_TF32] {
+          multiply(result, left, right, factor, keep, tf32);
+        });
     return sim::kSuccess;
   }));
 }

@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include <lockstep/detail/tables.hpp>
 #include <lockstep/plugin/abi.h>
 #include <lockstep/plugin/error.hpp>
 #include <lockstep/runtime.hpp>
@@ -27,21 +28,15 @@ void call(std::string_view context, Entry entry, Arguments... arguments) {
   return (runtime.device().flags & LKS_DEVICE_ASYNCHRONOUS) != 0;
 }
 
-[[nodiscard]] const lks_backend& backend_of(const Runtime& runtime) noexcept;
+[[nodiscard]] const Tables& tables_of(const Runtime& runtime) noexcept;
+[[nodiscard]] inline const lks_backend& backend_of(const Runtime& runtime) noexcept {
+  return tables_of(runtime).backend;
+}
 [[nodiscard]] lks_device* device_of(const Runtime& runtime) noexcept;
 [[nodiscard]] lks_stream* stream_of(const Runtime& runtime, Lane lane) noexcept;
 
 // For a buffer that refers to something. The memory is null if its allocation is empty.
 [[nodiscard]] lks_buffer place_of(const Buffer& buffer) noexcept;
-
-// One of the plugin's extension tables, or null if it has none of at least this size.
-[[nodiscard]] const void* find_extension(const Runtime& runtime, const char* name,
-                                         std::size_t size);
-
-template <class Table>
-[[nodiscard]] const Table* find_extension(const Runtime& runtime, const char* name) {
-  return static_cast<const Table*>(find_extension(runtime, name, sizeof(Table)));
-}
 
 // Calls function on this thread once the uses are due, as if it were a host instruction.
 void await(const Runtime& runtime, std::span<const Use> uses,

@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include <lockstep/detail/tables.hpp>
 #include <lockstep/settings.hpp>
 
 namespace lockstep::detail {
@@ -54,6 +55,22 @@ struct PluginFile {
 
 // Throws ErrorCode::invalid_setting, with the installed ones, if there is none of this name.
 [[nodiscard]] std::filesystem::path plugin_named(const std::string& name);
+
+// A plugin that is loaded into this process, and a host for it that has no Env: it logs nothing and
+// runs loops on the caller. The options and the device follow the settings.
+class BarePlugin {
+ public:
+  explicit BarePlugin(const std::filesystem::path& file);
+  BarePlugin(const BarePlugin&) = delete;
+  BarePlugin& operator=(const BarePlugin&) = delete;
+
+  Tables tables;
+  lks_host host{};
+  int device = 0;
+
+ private:
+  std::map<std::string, std::string, std::less<>> options_;
+};
 
 // Loads the plugin in a child process, with a deadline, and describes it as a JSON object.
 // docs/plugins.md has its members.

@@ -13,11 +13,12 @@ Tensor subtract(const Tensor& a, const Tensor& b, Into y = {});
 Tensor multiply(const Tensor& a, const Tensor& b, Into y = {});
 Tensor divide(const Tensor& a, const Tensor& b, Into y = {});
 Tensor scale(const Tensor& x, double factor, Into y = {});
+Tensor clamp(const Tensor& x, double low, double high, Into y = {});  // A NaN stays one.
 
 // Which operands are transposed first.
 enum class Transpose : std::uint8_t { none, a, b, both };
 
-// The product of two f32 matrices.
+// The product of two matrices of f32, f16 or bf16. It is summed and given in f32.
 Tensor matmul(const Tensor& a, const Tensor& b, Transpose transpose = Transpose::none, Into y = {});
 
 // Reductions in f32 or f64: of all elements to one value, or along an axis, which the result lacks.

@@ -4,6 +4,7 @@
 #include <concepts>
 #include <cstdint>
 #include <initializer_list>
+#include <string>
 #include <string_view>
 
 #include <lockstep/plugin/signature.hpp>
@@ -32,8 +33,12 @@ class Argument {
 // A value type, valid for every Env of the backend that it came from.
 class Operation {
  public:
-  // Throws ErrorCode::unsupported if the backend lacks it.
   Operation(const Runtime& runtime, std::string_view name);
+
+  // Whether the backend has it for this type. If not, a call throws ErrorCode::unsupported.
+  [[nodiscard]] bool supports(Type type) const noexcept {
+    return (entry_.types & LKS_BIT(static_cast<int>(type))) != 0;
+  }
 
   // Submits it, with the dependencies that its signature declares. The kinds of the arguments are
   // checked, and so is that an output overlaps no other tensor, unless `in_place` lets it be the
@@ -41,7 +46,8 @@ class Operation {
   void operator()(Type type, std::initializer_list<Argument> arguments,
                   bool in_place = false) const;
 
-  [[nodiscard]] std::string_view signature() const noexcept { return entry_->signature; }
+  // Empty if the backend lacks it.
+  [[nodiscard]] std::string_view signature() const noexcept { return entry_.signature; }
 
  private:
   class Call;
@@ -49,9 +55,12 @@ class Operation {
   [[nodiscard]] const Runtime& check(Type type, std::initializer_list<Argument> arguments,
                                      bool in_place) const;
 
-  const lks_operations* table_;
-  const lks_operation* entry_ = nullptr;
-  std::string_view name_;  // As errors show it.
+  [[noreturn]] void refuse_type(Type type, std::initializer_list<Argument> arguments) const;
+
+  const lks_backend* identity_;  // The plugin's own table.
+  std::string backend_;
+  std::string name_;
+  lks_operation entry_{0, "", "", 0, nullptr, nullptr};
   plugin::Signature signature_;
 };
 

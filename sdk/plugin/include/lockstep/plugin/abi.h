@@ -5,6 +5,7 @@
  *
  * Growth. A struct that starts with struct_size only grows at its end. Whoever owns the struct sets
  * struct_size, and the other side touches no member beyond it; a missing member counts as zero.
+ * An entry is required unless its comment says that it may be null, as all later ones will.
  * The few structs without struct_size are frozen. Constants keep their values.
  *
  * Ownership. No exception, C++ type or ownership of malloc memory crosses this boundary. A pointer
@@ -46,7 +47,8 @@ enum {
   LKS_TIMEOUT = 5,
   LKS_PEER_FAILED = 6, /* Another rank died, left or aborted. */
   LKS_ABORTED = 7,
-  LKS_FAILED = 8 /* Anything else. A host treats a code that it does not know like this one. */
+  LKS_FAILED = 8, /* Anything else. A host treats a code that it does not know like this one. */
+  LKS_INVALID_SETTING = 9 /* An option has a value that cannot work. */
 };
 
 /* Owned by the caller, who presets device_lost to 0 and rank to -1. A call that returns anything
@@ -171,8 +173,8 @@ typedef struct lks_backend {
    * the process exits and the driver is unloading, which is no failure. [serial] [blocks] */
   void (*device_close)(lks_device* device);
 
-  /* bytes is above 0. The host caches allocations, and frees one only when no stream uses it.
-   * [any] [blocks] */
+  /* bytes is above 0. Too many, however many, is LKS_OUT_OF_MEMORY and harms nothing. The host
+   * caches allocations, and frees one only when no stream uses it. [any] [blocks] */
   lks_status (*memory_allocate)(lks_device* device, uint64_t bytes, lks_memory** memory,
                                 lks_error* error);
   void (*memory_free)(lks_device* device, lks_memory* memory);
@@ -286,7 +288,7 @@ typedef struct lks_operation {
    * arguments give equal bits, whatever the timing and the number of threads.
    * [stream]; [prompt] if the stream is asynchronous */
   lks_status (*run)(lks_stream* stream, const lks_call* call, lks_error* error);
-  const void* data;
+  const void* data; /* May be null. */
 } lks_operation;
 
 typedef struct lks_operations {

@@ -11,6 +11,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <new>
 
 #include <lockstep/plugin/abi.h>
 #include <lockstep/plugin/error.hpp>
@@ -65,8 +66,15 @@ class Device : public Handle {
   [[nodiscard]] virtual lks_memory* allocate(std::uint64_t bytes) = 0;
   virtual void free(lks_memory* memory) noexcept = 0;
   [[nodiscard]] virtual void* address(lks_memory* /*memory*/) noexcept { return nullptr; }
-  [[nodiscard]] virtual void* allocate_staging(std::uint64_t bytes) = 0;
-  virtual void free_staging(void* address) noexcept = 0;
+
+  // Ordinary memory, unless the device has pinned memory to offer.
+  [[nodiscard]] virtual void* allocate_staging(std::uint64_t bytes) {
+    return operator new(bytes, std::align_val_t{64});
+  }
+  virtual void free_staging(void* address) noexcept {
+    operator delete(address, std::align_val_t{64});
+  }
+
   [[nodiscard]] virtual std::unique_ptr<Stream> create_stream(int role) = 0;
   [[nodiscard]] virtual std::unique_ptr<Event> create_event() { return std::make_unique<Event>(); }
 };

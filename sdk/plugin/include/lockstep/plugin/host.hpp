@@ -26,6 +26,21 @@ class Host {
     return value;
   }
 
+  // For an option of the type LKS_OPTION_INTEGER, within bounds.
+  [[nodiscard]] std::int64_t integer(const char* name, std::int64_t lowest,
+                                     std::int64_t highest) const {
+    const std::int64_t value = std::stoll(std::string(option(name)));
+    if (value >= lowest && value <= highest) return value;
+    throw Error(LKS_INVALID_SETTING, std::string("its option ")
+                                         .append(name)
+                                         .append(" is ")
+                                         .append(std::to_string(value))
+                                         .append(", but must be from ")
+                                         .append(std::to_string(lowest))
+                                         .append(" to ")
+                                         .append(std::to_string(highest)));
+  }
+
   // Calls body(index) for each index below count, and rethrows the lowest index's exception.
   template <class Body>
   void parallel_for(std::uint64_t count, const Body& body) const {

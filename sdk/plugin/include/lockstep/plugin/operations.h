@@ -2,7 +2,7 @@
  *
  * Unless a definition says otherwise:
  *   - T is the call's type, and every buffer holds T, dense and row-major;
- *   - any size may be 0, and then nothing is read;
+ *   - any size may be 0, and then nothing is read. An empty buffer's memory may be null;
  *   - a "real" is rounded to T before use;
  *   - an operation is "exact": each +, -, * and / that its formula shows is one IEEE 754 operation,
  *     rounded to nearest even, never fused, with subnormals kept. Backends then agree bit for bit,
@@ -13,7 +13,7 @@
  * An index or label out of range touches no memory outside the buffers. It is LKS_INVALID_ARGUMENT,
  * from the call or from the next event on the stream.
  *
- * Every operation here belongs to the core set, which suffices to train.
+ * The core set comes first. It suffices to train, and will never grow.
  */
 #ifndef LOCKSTEP_PLUGIN_OPERATIONS_H
 #define LOCKSTEP_PLUGIN_OPERATIONS_H
@@ -33,6 +33,9 @@
 
 /* f32, f64; in place. y = x * factor. */
 #define LKS_OP_SCALE "lks.scale", "write y, read x, int count, real factor"
+
+/* f32, f64; in place. y = x < low ? low : x > high ? high : x, which keeps a NaN. */
+#define LKS_OP_CLAMP "lks.clamp", "write y, read x, int count, real low, real high"
 
 /* f32, f64; in place. y[r][c] = x[r][c] + bias[c]. */
 #define LKS_OP_ADD_BIAS "lks.add_bias", "write y, read x, read bias, int rows, int columns"
@@ -104,5 +107,13 @@
   "lks.adamw",                                                                             \
       "update weight, update first, update second, read gradient, int count, real beta1, " \
       "real beta2, real keep, real step, real correction, real epsilon"
+
+/* ---- Optional: where a backend lacks one of these, the host composes it from the core set ---- */
+
+/* f16, bf16; c is f32. As lks.matmul of a and b cast to f32: the sum is kept in f32. The tolerance
+ * is twice as wide, since matrix units may round their sums towards zero. */
+#define LKS_OP_MATMUL_MIXED \
+  "lks.matmul_mixed",       \
+      "write c, read a, read b, int m, int n, int k, int transpose_a, int transpose_b"
 
 #endif

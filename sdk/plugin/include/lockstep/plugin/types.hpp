@@ -35,6 +35,7 @@ inline constexpr bool kIsFloat16 = std::is_same_v<T, Half> || std::is_same_v<T, 
 inline constexpr int kTypeCount = LKS_U8 + 1;
 inline constexpr std::uint64_t kAllTypes = LKS_BIT(kTypeCount) - 1;
 inline constexpr std::uint64_t kF32 = LKS_BIT(LKS_F32);
+inline constexpr std::uint64_t kHalves = LKS_BIT(LKS_F16) | LKS_BIT(LKS_BF16);
 inline constexpr std::uint64_t kFloats = LKS_BIT(LKS_F32) | LKS_BIT(LKS_F64);
 
 constexpr std::string_view type_name(lks_type type) {

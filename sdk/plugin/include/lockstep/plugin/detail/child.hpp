@@ -20,7 +20,8 @@ namespace lockstep::plugin::detail {
 struct ChildResult {
   std::string output;  // Standard output and error together.
   bool timed_out = false;
-  int signal = 0;  // That ended it. Always 0 in a program that ignores SIGCHLD.
+  int signal = 0;  // That ended it. Always 0, like the next, in a program that ignores SIGCHLD.
+  int status = 0;
 };
 
 // Throws std::system_error if the program cannot be started.
@@ -67,6 +68,7 @@ inline ChildResult run_child(std::vector<std::string> command, std::chrono::seco
   close(pipe[0]);
   if (failure != 0) throw cannot_run(failure);
   result.signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
+  result.status = WIFEXITED(status) ? WEXITSTATUS(status) : 0;
   return result;
 }
 

@@ -1,0 +1,222 @@
+// The plugin at FAULTY_BASE, with the one fault that FAULT names.
+#include <dlfcn.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <csignal>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include <lockstep/plugin/abi.h>
+
+namespace {
+
+// The base's own tables, and those that the host gets.
+lks_backend base;
+lks_collectives base_collectives;
+lks_plugin plugin;
+lks_backend backend;
+lks_collectives collectives;
+std::vector<lks_operation> entries;
+
+float* floats(lks_buffer buffer) {  // On the cpu plugin.
+  return reinterpret_cast<float*>(reinterpret_cast<char*>(buffer.memory) + buffer.offset);
+}
+
+lks_operation& entry(std::string_view name) {
+  return *std::ranges::find(entries, name, &lks_operation::name);
+}
+
+// Lets `After` change what an f32 operation has given.
+template <auto After>
+void follow(std::string_view name) {
+  static const auto kRun = entry(name).run;
+  entry(name).run = [](lks_stream* stream, const lks_call* call, lks_error* error) {
+    const lks_status status = kRun(stream, call, error);
+    if (call->type == LKS_F32 && call->arguments[0].buffer.memory != nullptr)
+      After(call->arguments);
+    return status;
+  };
+}
+
+void nudge(float& value) { reinterpret_cast<std::uint32_t&>(value) ^= 1U; }
+
+const std::map<std::string, void (*)()> kFaults{
+    {"short_collectives_table",
+     [] {
+       collectives.struct_size = offsetof(lks_collectives, communicator_check);
+       collectives.communicator_check = [](lks_communicator*, lks_error*) -> lks_status {
+         std::abort();
+       };
+     }},
+    {"wrong_name", [] { plugin.name = "other"; }},
+    {"no_request_test", [] { collectives.request_test = nullptr; }},
+    {"crash_on_open",
+     [] { backend.device_open = [](auto...) -> lks_status { return raise(SIGSEGV); }; }},
+    {"exit_on_open", [] { backend.device_open = [](auto...) -> lks_status { std::exit(0); }; }},
+    {"crash_at_exit", [] { std::atexit(std::abort); }},
+    {"misaligned",
+     [] {
+       backend.memory_address = [](lks_device*, lks_memory* memory) -> void* {
+         return reinterpret_cast<char*>(memory) + 8;
+       };
+     }},
+    {"early_event",
+     [] {
+       backend.event_query = [](lks_event*, int32_t* complete, lks_error*) -> lks_status {
+         *complete = 1;
+         return LKS_OK;
+       };
+       backend.stream_record = [](auto...) -> lks_status { return LKS_OK; };
+     }},
+    {"stuck_event",
+     [] {
+       backend.event_query = [](lks_event*, int32_t* complete, lks_error*) -> lks_status {
+         *complete = 0;
+         return LKS_OK;
+       };
+     }},
+    {"hang",
+     [] {
+       backend.stream_record = [](auto...) -> lks_status {
+         while (true) pause();
+       };
+     }},
+    {"short_copy",
+     [] {
+       backend.copy = [](lks_stream* stream, lks_buffer to, lks_buffer from, uint64_t bytes,
+                         lks_error* error) {
+         return base.copy(stream, to, from, bytes > 4096 ? bytes / 4 * 4 : bytes, error);
+       };
+     }},
+    {"lost_offset",
+     [] {
+       backend.upload = [](lks_stream* stream, lks_buffer to, const void* from, uint64_t bytes,
+                           lks_error* error) {
+         return base.upload(stream, {to.memory, 0}, from, bytes, error);
+       };
+     }},
+    {"silent_error",
+     [] {
+       backend.memory_allocate = [](lks_device* device, uint64_t bytes, lks_memory** memory,
+                                    lks_error* error) {
+         const lks_status status = base.memory_allocate(device, bytes, memory, error);
+         error->message[0] = '\0';
+         return status;
+       };
+     }},
+    {"overtaking",  // On `deferred`: an upload is done at once, ahead of what the stream holds.
+     [] {
+       backend.upload = [](lks_stream*, lks_buffer to, const void* from, uint64_t bytes,
+                           lks_error*) -> lks_status {
+         std::memcpy(reinterpret_cast<std::vector<std::byte>*>(to.memory)->data() + to.offset, from,
+                     bytes);
+         return LKS_OK;
+       };
+     }},
+    {"dropped_wait", [] { backend.stream_wait = [](auto...) -> lks_status { return LKS_OK; }; }},
+    {"shared_bounce_buffer",
+     [] {
+       backend.upload = [](lks_stream* stream, lks_buffer to, const void* from, uint64_t bytes,
+                           lks_error* error) {
+         static std::vector<char> bounce(8 << 20);
+         std::memcpy(bounce.data(), from, bytes);
+         std::this_thread::sleep_for(std::chrono::microseconds(50));
+         return base.upload(stream, to, bounce.data(), bytes, error);
+       };
+     }},
+    {"wrong_signature", [] { entry("lks.add").signature = "update y, read a, read b, int count"; }},
+    {"wrong_result", [] { entry("lks.add").run = entry("lks.subtract").run; }},
+    {"last_bit",
+     [] {
+       follow<[](const lks_argument* given) {
+         if (given[3].integer == 1000) nudge(floats(given[0].buffer)[999]);
+       }>("lks.divide");
+     }},
+    {"overrun",
+     [] {
+       follow<[](const lks_argument* given) { floats(given[0].buffer)[given[2].integer] = 0; }>(
+           "lks.relu");
+     }},
+    {"unrepeatable",
+     [] {
+       follow<[](const lks_argument* given) {
+         static std::atomic<int> calls;
+         if (given[5].integer == 1100 && calls++ % 2 == 1) nudge(*floats(given[0].buffer));
+       }>("lks.matmul");
+     }},
+    {"unchecked_index",
+     [] {
+       static const auto kRun = entry("lks.gather_rows").run;
+       entry("lks.gather_rows").run = [](lks_stream* stream, const lks_call* call,
+                                         lks_error* error) -> lks_status {
+         kRun(stream, call, error);
+         return LKS_OK;
+       };
+     }},
+    {"wrong_reduction",
+     [] {
+       collectives.request_start = [](lks_communicator* communicator, lks_stream* stream,
+                                      const lks_collective* call, lks_request** request,
+                                      lks_error* error) {
+         lks_collective changed = *call;
+         if (changed.reduction == LKS_MIN) changed.reduction = LKS_MAX;
+         return base_collectives.request_start(communicator, stream, &changed, request, error);
+       };
+     }},
+    {"no_timeout",
+     [] {
+       collectives.communicator_create = [](lks_device* device, const lks_group* group,
+                                            lks_communicator** made, lks_error* error) {
+         lks_group patient = *group;
+         patient.timeout_seconds = 1e6;
+         return base_collectives.communicator_create(device, &patient, made, error);
+       };
+     }},
+};
+
+const void* extension(const char* name) {
+  static std::vector<const lks_operation*> list;
+  static const lks_operations kOperations = [] {
+    for (const lks_operation& next : entries) list.push_back(&next);
+    list.push_back(nullptr);
+    return lks_operations{sizeof(lks_operations), list.data()};
+  }();
+  if (std::string_view(name) == LKS_EXTENSION_OPERATIONS) return &kOperations;
+  return std::string_view(name) == LKS_EXTENSION_COLLECTIVES && collectives.struct_size > 0
+             ? &collectives
+             : nullptr;
+}
+
+bool wrap_base() {
+  const char* path = std::getenv("FAULTY_BASE");
+  const char* fault = std::getenv("FAULT");
+  if (path == nullptr || fault == nullptr) return false;
+  plugin = *reinterpret_cast<decltype(&lks_plugin_entry)>(
+      dlsym(dlopen(path, RTLD_NOW), LKS_PLUGIN_ENTRY))();
+  backend = base = *plugin.backend;
+  if (const void* table = plugin.extension(LKS_EXTENSION_COLLECTIVES))
+    collectives = base_collectives = *static_cast<const lks_collectives*>(table);
+  for (const auto* next =
+           static_cast<const lks_operations*>(plugin.extension(LKS_EXTENSION_OPERATIONS))->list;
+       *next != nullptr; ++next) {
+    if (std::string_view((*next)->name).starts_with("lks.")) entries.push_back(**next);
+  }
+  plugin.name = "faulty";
+  plugin.backend = &backend;
+  plugin.extension = extension;
+  kFaults.at(fault)();
+  return true;
+}
+
+}  // namespace
+
+const lks_plugin* lks_plugin_entry() {
+  static const bool kIsWrapped = wrap_base();
+  return kIsWrapped ? &plugin : nullptr;
+}

@@ -1,0 +1,143 @@
+// Allocating, running out, and copying.
+#include <algorithm>
+#include <cstring>
+
+#include "check/checks.hpp"
+
+namespace lockstep::check {
+namespace {
+
+void expect_aligned(const char* what, const void* address, std::uint64_t alignment) {
+  if (address == nullptr || reinterpret_cast<std::uintptr_t>(address) % alignment != 0)
+    fail("{} is at {}, which is not aligned to {} bytes", what, address, alignment);
+}
+
+std::string check_memory(const BarePlugin& plugin) {
+  const Rig rig(plugin);
+  std::vector<Owned<lks_memory>> allocations;
+  std::vector<Owned<std::byte>> stagings;
+  std::vector<std::span<std::byte>> visible;
+  for (const std::size_t size : {1, 3, 8, 100, 100, 256, 4097, 1 << 20}) {
+    auto memory = rig.allocate(size);
+    if (std::ranges::count(allocations, memory) > 0) fail("two allocations have the same handle");
+    if (rig.has(LKS_DEVICE_HOST_ADDRESSABLE)) {
+      entering("memory_address");
+      void* address = rig.backend.memory_address(rig.device(), memory.get());
+      expect_aligned("an allocation", address, rig.info.alignment);
+      visible.emplace_back(static_cast<std::byte*>(address), size);
+    }
+    allocations.push_back(std::move(memory));
+    visible.emplace_back(stagings.emplace_back(rig.allocate_staging(size)).get(), size);
+    expect_aligned("staging memory", visible.back().data(), 64);
+  }
+  for (std::size_t i = 0; i < visible.size(); ++i)
+    std::ranges::copy(pattern(visible[i].size(), i), visible[i].begin());
+  for (std::size_t i = 0; i < visible.size(); ++i)
+    expect_bytes("allocations overlap", visible[i], pattern(visible[i].size(), i));
+  return {};
+}
+
+// Copies `size` bytes by each of the three calls, between ranges that have bytes on both sides.
+void copy_once(const Rig& rig, lks_stream* stream, std::size_t size, std::size_t to,
+               std::size_t from) {
+  const std::size_t whole = size + 128;
+  const Bytes source = pattern(whole, size);
+  const Bytes background = pattern(whole, size + 1);
+  Bytes expected = background;
+  std::copy_n(&source[from], size, &expected[to]);
+  const auto what = [&](const char* entry) {
+    return fmt::format("after {} of {} bytes from offset {} to offset {}", entry, size, from, to);
+  };
+
+  const auto origin = rig.holding(stream, source);
+  expect_bytes(fmt::format("after an upload and a download of {} bytes", whole),
+               rig.read(stream, {origin.get(), 0}, whole), source);
+  const auto staging = rig.allocate_staging(whole);
+  std::ranges::copy(background, staging.get());
+  rig.download(stream, staging.get() + to, {origin.get(), from}, size);
+  rig.finish(stream);
+  expect_bytes(what("a download"), {staging.get(), whole}, expected);
+
+  const auto target = rig.holding(stream, background);
+  std::ranges::copy(source, staging.get());
+  rig.upload(stream, {target.get(), to}, staging.get() + from, size);
+  rig.finish(stream);
+  expect_bytes(what("an upload"), rig.read(stream, {target.get(), 0}, whole), expected);
+
+  rig.write(stream, {target.get(), 0}, background);
+  rig.copy(stream, {target.get(), to}, {origin.get(), from}, size);
+  rig.finish(stream);
+  expect_bytes(what("a copy"), rig.read(stream, {target.get(), 0}, whole), expected);
+  expect_bytes(what("a copy") + ", in its source", rig.read(stream, {origin.get(), 0}, whole),
+               source);
+
+  if (!rig.has(LKS_DEVICE_HOST_ADDRESSABLE)) return;
+  const auto* address =
+      static_cast<std::byte*>(rig.backend.memory_address(rig.device(), target.get()));
+  expect_bytes(what("a copy") + ", at its memory_address", {address, whole}, expected);
+}
+
+void keep_apart(const Rig& rig) {
+  constexpr std::size_t kSize = 1000;
+  std::vector<Owned<lks_memory>> all(16);
+  for (std::size_t i = 0; i < all.size(); ++i)
+    all[i] = rig.holding(rig.stream(), pattern(kSize, i));
+  for (std::size_t i = 0; i < all.size(); ++i)
+    expect_bytes("allocations overlap", rig.read(rig.stream(), {all[i].get(), 0}, kSize),
+                 pattern(kSize, i));
+
+  Bytes expected = pattern(kSize, 0);
+  std::copy_n(&expected[3], 400, &expected[403]);
+  rig.copy(rig.stream(), {all[0].get(), 403}, {all[0].get(), 3}, 400);
+  rig.finish(rig.stream());
+  expect_bytes("after a copy within one allocation",
+               rig.read(rig.stream(), {all[0].get(), 0}, kSize), expected);
+}
+
+std::string check_copies(const BarePlugin& plugin) {
+  const Rig rig(plugin);
+  for (const int role :
+       {LKS_STREAM_COMPUTE, LKS_STREAM_UPLOAD, LKS_STREAM_DOWNLOAD, LKS_STREAM_COMMUNICATION}) {
+    const auto stream = rig.create_stream(role);
+    for (const std::size_t size : {1, 7, 64, 4099, (3 << 20) + 5}) {
+      if (size > 4099 && role != LKS_STREAM_COMPUTE) continue;
+      copy_once(rig, stream.get(), size, 0, 0);
+      copy_once(rig, stream.get(), size, 67, 2);
+    }
+  }
+  keep_apart(rig);
+  return {};
+}
+
+std::string check_errors(const BarePlugin& plugin) {
+  const Rig rig(plugin);
+  const auto expect_refusal = [](const char* entry, const Refusal& refusal) {
+    if (!refusal) fail("{} gave 2^60 bytes", entry);
+    if (refusal->code != LKS_OUT_OF_MEMORY)
+      fail("{} of too much gave the status {}, not LKS_OUT_OF_MEMORY: {}", entry, refusal->code,
+           refusal->text());
+    if (refusal->device_lost != 0)
+      fail("{} of too much lost the device: {}", entry, refusal->text());
+  };
+  constexpr std::uint64_t kTooMuch = std::uint64_t{1} << 60U;
+  lks_memory* memory = nullptr;
+  void* address = nullptr;
+  expect_refusal("memory_allocate", attempt("memory_allocate", rig.backend.memory_allocate,
+                                            rig.device(), kTooMuch, &memory));
+  expect_refusal("staging_allocate", attempt("staging_allocate", rig.backend.staging_allocate,
+                                             rig.device(), kTooMuch, &address));
+  copy_once(rig, rig.stream(), 100, 0, 0);
+  return {};
+}
+
+}  // namespace
+
+Checks memory_checks() {
+  return {
+      {"memory", "Allocations are aligned, and apart from each other", "devices", check_memory},
+      {"copies", "A copy moves exactly its bytes, at any offset", "events", check_copies},
+      {"errors", "Running out of memory is an error with a code and a message, and harms nothing",
+       "copies", check_errors}};
+}
+
+}  // namespace lockstep::check

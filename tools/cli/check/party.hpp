@@ -1,0 +1,40 @@
+// One rank of a check of collectives, with a communicator of the plugin under test.
+#pragma once
+
+#include <lockstep/settings.hpp>
+
+#include "check/rig.hpp"
+
+namespace lockstep::check {
+
+class Party {
+ public:
+  using Time = std::chrono::steady_clock::time_point;
+
+  // Called by all ranks together. Ends the check as not supported if the plugin lacks the kind, or
+  // declines to make a communicator.
+  Party(const BarePlugin& plugin, int kind, double timeout_seconds = 600);
+
+  // Starts a request, and drives it until it has failed, or its work on the device is complete.
+  [[nodiscard]] Refusal attempt(lks_collective collective) const;
+  void run(const lks_collective& collective) const;
+
+  void abort(const char* cause) const;
+  void leave() { communicator_.reset(); }
+
+  // Both wait for all ranks, without the plugin. Each use needs a name of its own.
+  void meet(const std::string& name) const { std::ignore = agree_on(name, {}); }
+  [[nodiscard]] Time agree_on(const std::string& name, Time own) const;  // The latest of all.
+
+  const Placement place;
+  const Rig rig;
+
+ private:
+  Settings settings_;
+  lks_collectives table_{};
+  std::shared_ptr<lks_store> store_;
+  Owned<lks_stream> stream_;
+  Owned<lks_communicator> communicator_;
+};
+
+}  // namespace lockstep::check

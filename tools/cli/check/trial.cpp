@@ -1,0 +1,187 @@
+#include "check/trial.hpp"
+
+#include <sstream>
+#include <thread>
+
+#include "check/checks.hpp"
+#include "check/fenced.hpp"
+
+namespace lockstep::check {
+namespace {
+
+using plugin::ArgumentKind;
+
+bool is_buffer(ArgumentKind kind) {
+  return kind != ArgumentKind::integer && kind != ArgumentKind::real;
+}
+
+std::string check_operation(const BarePlugin& plugin, const Reference& reference) {
+  const auto& all = plugin.tables.operations;
+  const auto entry = std::ranges::find(all, std::string_view(reference.name), &lks_operation::name);
+  if (entry == all.end())
+    conclude(kNotSupported, reference.is_core ? "it is in the core set, which training needs"
+                                              : "the core set stands in for it");
+  if (plugin::parse_signature(entry->signature) != plugin::parse_signature(reference.signature))
+    fail(R"(its signature is "{}", but must be "{}")", entry->signature, reference.signature);
+
+  Rig rig(plugin);
+  std::string lacking;
+  for (lks_type type = 0; type < plugin::kTypeCount; ++type) {
+    const bool is_declared = (entry->types & LKS_BIT(type)) != 0;
+    const bool is_defined = (reference.types & LKS_BIT(type)) != 0;
+    if (is_declared && !is_defined)
+      fail("it is declared for {}, for which it has no definition", plugin::type_name(type));
+    if (is_declared) reference.try_it(Trial(rig, *entry, reference.signature, type));
+    if (is_defined && !is_declared)
+      lacking.append(lacking.empty() ? "it lacks " : ", ").append(plugin::type_name(type));
+  }
+  return lacking;
+}
+
+}  // namespace
+
+Argument exactly(Array result) { return updated({}, std::move(result)); }
+
+Argument near(lks_type type, Doubles ideal, Doubles tolerances) {
+  Argument argument = exactly(Array::of(type, ideal));
+  argument.ideal = std::move(ideal);
+  argument.tolerances = std::move(tolerances);
+  return argument;
+}
+
+Argument updated(Array before, Array after) {
+  Argument argument(std::move(before));
+  argument.after = std::move(after);
+  return argument;
+}
+
+struct Trial::Manner {
+  const char* name = "";
+  std::byte garbage{0xFF};  // What an output holds beforehand: at first, NaNs.
+  bool is_shifted = false;
+  std::size_t alias = 0;  // The input that the first argument is, unless 0.
+};
+
+struct Trial::Result {
+  std::vector<Array> buffers;  // By argument.
+  Refusal refusal;
+};
+
+Trial::Trial(Rig& rig, const lks_operation& operation, const char* signature, lks_type of)
+    : type(of),
+      rig_(rig),
+      operation_(operation),
+      signature_(plugin::parse_signature(signature).value_or(plugin::Signature{})) {
+  std::istringstream words(signature);
+  for (std::string kind, name; words >> kind >> name;)
+    names_.push_back(name.substr(0, name.find(',')));
+}
+
+std::string Trial::describe(const Arguments& arguments, const Manner& manner) const {
+  std::string text(plugin::type_name(type));
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    if (signature_.kinds.at(i) == ArgumentKind::integer)
+      text += fmt::format(", {} {}", names_[i], arguments[i].value.integer);
+    if (signature_.kinds.at(i) == ArgumentKind::real)
+      text += fmt::format(", {} {}", names_[i], arguments[i].value.real);
+  }
+  return text + manner.name;
+}
+
+Trial::Result Trial::run(const Arguments& arguments, const Manner& manner) const {
+  std::vector<std::optional<Fenced>> buffers(arguments.size());
+  std::vector<lks_argument> values(arguments.size());
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    const Argument& argument = arguments[i];
+    values[i] = argument.value;
+    if (!is_buffer(signature_.kinds.at(i)) || (i == 0 && manner.alias != 0)) continue;
+    const bool is_output = signature_.kinds.at(i) == ArgumentKind::write;
+    const Array garbage{argument.after.type, Bytes(argument.after.bytes.size(), manner.garbage)};
+    values[i].buffer =
+        buffers[i].emplace(rig_, is_output ? garbage : argument.before, manner.is_shifted).buffer();
+  }
+  if (manner.alias != 0) {
+    values[0] = values[manner.alias];
+    buffers[0].swap(buffers[manner.alias]);
+  }
+
+  const lks_call call{sizeof(lks_call), type, values.data(), operation_.data};
+  Result result{std::vector<Array>(arguments.size()),
+                attempt(operation_.name, operation_.run, rig_.stream(), &call)};
+  if (const Refusal late = rig_.outcome_of(rig_.stream())) result.refusal = late;
+  if (result.refusal && result.refusal->device_lost != 0)
+    fail("{}: the device is lost: {}", describe(arguments, manner), result.refusal->text());
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    const std::optional<Fenced>& buffer = buffers[i];
+    if (!buffer) continue;
+    const std::string what = describe(arguments, manner) + ": " + names_[i];
+    result.buffers[i] = buffer->read(what);
+    if (signature_.kinds.at(i) == ArgumentKind::read)
+      expect_bytes(what + ", which it may only read", result.buffers[i].bytes,
+                   arguments[i].before.bytes);
+  }
+  return result;
+}
+
+std::vector<Array> Trial::run_and_judge(const Arguments& arguments, const Manner& manner) const {
+  Result result = run(arguments, manner);
+  if (result.refusal) fail("{}: {}", describe(arguments, manner), result.refusal->text());
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    const Argument& argument = arguments[i];
+    if (argument.after.bytes.empty()) continue;
+    const std::string what = describe(arguments, manner) + ": " + names_[i];
+    if (argument.tolerances.empty()) {
+      expect_exactly(what, result.buffers[i], argument.after);
+    } else {
+      expect_near(what, result.buffers[i], argument.ideal, argument.tolerances);
+    }
+  }
+  return std::move(result.buffers);
+}
+
+void Trial::expect(const Arguments& arguments, std::initializer_list<std::size_t> in_place) const {
+  const std::vector<Array> first = run_and_judge(arguments, {});
+  const auto repeat = [&](const char* name) {
+    const Manner manner{name, std::byte{0x3C}};
+    const std::vector<Array> again = run_and_judge(arguments, manner);
+    for (std::size_t i = 0; i < first.size(); ++i) {
+      if (again[i].bytes != first[i].bytes)
+        fail("{}: {} has other bits than the first time", describe(arguments, manner), names_[i]);
+    }
+  };
+  rig_.scatters_loops = true;
+  repeat(", run again with its loops in another order");
+  rig_.scatters_loops = false;
+  if (!rig_.has(LKS_DEVICE_ASYNCHRONOUS)) {
+    const std::jthread beside(repeat, ", on two threads at once");
+    repeat(", on two threads at once");
+  }
+  std::ignore = run_and_judge(arguments, {.name = ", aligned to one element", .is_shifted = true});
+  for (const std::size_t alias : in_place)
+    std::ignore = run_and_judge(arguments, {.name = ", in place", .alias = alias});
+}
+
+void Trial::expect_refusal(const Arguments& arguments) const {
+  const Manner manner{", with an index or label out of range"};
+  const Refusal refusal = run(arguments, manner).refusal;
+  if (!refusal) fail("{}: it reports no error", describe(arguments, manner));
+  if (refusal->code != LKS_INVALID_ARGUMENT)
+    fail("{}: the status is {}, not LKS_INVALID_ARGUMENT: {}", describe(arguments, manner),
+         refusal->code, refusal->text());
+}
+
+Checks operation_checks() {
+  Checks checks;
+  for (const auto& references :
+       {creation_references(), arithmetic_references(), learning_references()}) {
+    for (const Reference& reference : references) {
+      checks.push_back(
+          {reference.name, "It gives what operations.h defines, and the same bits each time",
+           "stream_order",
+           [reference](const BarePlugin& plugin) { return check_operation(plugin, reference); }});
+    }
+  }
+  return checks;
+}
+
+}  // namespace lockstep::check

@@ -1,0 +1,76 @@
+// Runs one operation on given arguments, in every way that the ABI allows, and judges the results.
+#pragma once
+
+#include <string>
+
+#include <lockstep/plugin/signature.hpp>
+
+#include "check/array.hpp"
+
+namespace lockstep::check {
+
+// One argument of a call and, for a buffer that is written, what it must hold afterwards.
+struct Argument {
+  // NOLINTBEGIN(google-explicit-constructor): these convert the items of a list.
+  Argument(Array input) : before(std::move(input)) {}
+  Argument(double real) : value{.real = real} {}
+  template <std::integral Integer>
+  Argument(Integer integer) : value{.integer = static_cast<int64_t>(integer)} {}
+  // NOLINTEND(google-explicit-constructor)
+
+  lks_argument value{};
+  Array before{};
+  Array after{};
+  Doubles ideal{};  // With `tolerances`, in place of the bits of `after`.
+  Doubles tolerances{};
+};
+
+[[nodiscard]] Argument exactly(Array result);
+[[nodiscard]] Argument near(lks_type type, Doubles ideal, Doubles tolerances);
+[[nodiscard]] Argument updated(Array before, Array after);
+
+using Arguments = std::vector<Argument>;
+
+// One operation in one type.
+class Trial {
+ public:
+  Trial(Rig& rig, const lks_operation& operation, const char* signature, lks_type of);
+
+  // Runs it twice for the same bits, off its alignment, and on several threads if the device is
+  // synchronous. `in_place` lists the inputs that the first argument may be.
+  void expect(const Arguments& arguments, std::initializer_list<std::size_t> in_place = {}) const;
+
+  // It must report LKS_INVALID_ARGUMENT, once, and stay within its buffers.
+  void expect_refusal(const Arguments& arguments) const;
+
+  const lks_type type;
+
+ private:
+  struct Manner;
+  struct Result;
+
+  [[nodiscard]] Result run(const Arguments& arguments, const Manner& manner) const;
+  [[nodiscard]] std::vector<Array> run_and_judge(const Arguments& arguments,
+                                                 const Manner& manner) const;
+  [[nodiscard]] std::string describe(const Arguments& arguments, const Manner& manner) const;
+
+  Rig& rig_;
+  const lks_operation& operation_;
+  const plugin::Signature signature_;
+  std::vector<std::string> names_;
+};
+
+// A standard operation, and the calls that try it.
+struct Reference {
+  const char* name;
+  const char* signature;
+  std::uint64_t types;
+  void (*try_it)(const Trial&);
+  bool is_core = true;
+};
+
+[[nodiscard]] std::vector<Reference> arithmetic_references();
+[[nodiscard]] std::vector<Reference> creation_references();
+[[nodiscard]] std::vector<Reference> learning_references();
+
+}  // namespace lockstep::check
