@@ -77,9 +77,11 @@ lockstep_test_again(Cpu.OnTheBaseline tensor Cpu* ${narrower} TEST_VECTORS=basel
 
 lockstep_tests(job
   SOURCES
+    sdk/job/checkpoints_test.cpp
     sdk/job/collectives_test.cpp
     sdk/job/faults_test.cpp
     sdk/job/safetensors_test.cpp
+    sdk/job/state_test.cpp
     sdk/job/waiting_test.cpp
   LIBRARIES Lockstep::lockstep nlohmann_json::nlohmann_json
   NEEDS lockstep)
@@ -88,8 +90,13 @@ lockstep_test_again(Collectives.OfABackendThatHasNone job *MoveAny*/3:*ShardSum*
   ${test_plugins} LOCKSTEP_BACKEND=deferred)
 
 lockstep_tests(train
-  SOURCES sdk/train/layers_test.cpp sdk/train/trainer_test.cpp
-  LIBRARIES Lockstep::lockstep
+  SOURCES
+    sdk/train/callbacks_test.cpp
+    sdk/train/data_test.cpp
+    sdk/train/layers_test.cpp
+    sdk/train/resume_test.cpp
+    sdk/train/trainer_test.cpp
+  LIBRARIES Lockstep::lockstep nlohmann_json::nlohmann_json
   NEEDS lockstep)
 
 lockstep_plugin(faulty tests/plugins tools/faulty_plugin.cpp)
@@ -117,12 +124,17 @@ find_program(NUMPY_PYTHON python3 VALIDATOR lockstep_has_numpy REQUIRED)
 lockstep_tests(end_to_end
   SOURCES
     end_to_end/fashion_test.cpp
+    end_to_end/idx_fuzz_test.cpp
     end_to_end/install_test.cpp
+    end_to_end/kill_test.cpp
     end_to_end/plugin_kit_test.cpp
     end_to_end/same_bits_test.cpp
     end_to_end/simulated_gpu_test.cpp
   LIBRARIES nlohmann_json::nlohmann_json ZLIB::ZLIB
   NEEDS lockstep lockstep-fashion)
+target_sources(end_to_end_tests PRIVATE ${PROJECT_SOURCE_DIR}/sdk/examples/fashion/idx.cpp)
+target_include_directories(end_to_end_tests PRIVATE ${PROJECT_SOURCE_DIR}/sdk/examples)
+target_link_libraries(end_to_end_tests PRIVATE fmt::fmt)
 target_compile_definitions(end_to_end_tests PRIVATE NUMPY_PYTHON="${NUMPY_PYTHON}")
 
 if(NOT LOCKSTEP_SANITIZE)  # The sanitizers do not follow the simulator's fibers.

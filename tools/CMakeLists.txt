@@ -28,3 +28,7 @@ target_include_directories(lockstep PRIVATE cli ${PROJECT_SOURCE_DIR}/sdk/job/sr
 target_compile_definitions(lockstep PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
 target_link_libraries(lockstep PRIVATE Lockstep::job CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json)
 target_compile_options(lockstep PRIVATE $<$<CONFIG:Release>:-O1>)  # It builds in half the time.
+
+add_executable(checkpoint_benchmark EXCLUDE_FROM_ALL benchmarks/checkpoint.cpp)
+target_link_libraries(checkpoint_benchmark PRIVATE Lockstep::lockstep)
+add_dependencies(checkpoint_benchmark lockstep_cpu)

@@ -111,6 +111,7 @@ void probe(const char* file) {
     const Error error = as_error(std::current_exception());
     status = error.code() == ErrorCode::no_device ? "no-device" : "broken";
     reason = error.what();
+    if (error.code() == ErrorCode::invalid_setting) plugin["has_wrong_setting"] = true;
   }
   plugin["finished"] = true;
   report(plugin, status, reason);

@@ -11,6 +11,7 @@
 
 #include "config_file.hpp"
 #include "logger.hpp"
+#include "plugin_search.hpp"
 
 namespace lockstep::detail {
 namespace {
@@ -173,11 +174,24 @@ void Config::warn_of_unknown_keys(const Settings& settings,
   for (const Value& value : stored_) {
     const bool is_judged = value.key.find('.') == std::string::npos ||
                            (options != nullptr && value.key.starts_with(settings.backend + "."));
+    if (!is_judged) warn_of_misspelt_backend(settings, value);
     if (!is_judged || std::ranges::count(known, value.key) > 0) continue;
     log(settings, LogLevel::warning,
         fmt::format("{} has the unknown key \"{}\".{}", value.source, value.key,
                     did_you_mean(value.key, known)));
   }
+}
+
+// A file may well have options for a backend that this host lacks, so only a near miss counts.
+void Config::warn_of_misspelt_backend(const Settings& settings, const Value& value) const {
+  const std::string backend = value.key.substr(0, value.key.find('.'));
+  std::vector<std::string> names;
+  for (const auto& [name, file] : installed_plugins(*this)) names.push_back(name);
+  if (std::ranges::count(names, backend) > 0) return;
+  if (const std::string hint = did_you_mean(backend, names); !hint.empty())
+    log(settings, LogLevel::warning,
+        fmt::format("{} has the key \"{}\", but there is no such backend.{}", value.source,
+                    value.key, hint));
 }
 
 std::vector<std::string> Config::keys_under(std::string_view prefix) const {

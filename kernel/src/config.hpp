@@ -62,6 +62,8 @@ class Config {
   [[nodiscard]] Settings settings() const;
 
  private:
+  void warn_of_misspelt_backend(const Settings& settings, const Value& value) const;
+
   std::map<std::string, std::string> from_code_;
   std::vector<Value> stored_;
 };

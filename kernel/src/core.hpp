@@ -33,6 +33,7 @@ struct Core {
   const std::optional<int> chosen_threads;
   const ProcessorBudget processors = ProcessorBudget::of_this_process();
   std::atomic<Phase> phase{Phase::running};
+  Seeding seeding;
   RandomStream random;
   Events events;
 

@@ -61,6 +61,7 @@ std::exception_ptr shut_down(const Runtime& runtime, bool meet_peers) noexcept {
 Core::Core(const Config& config, std::size_t window_bytes)
     : settings(config.settings()),
       chosen_threads(read_threads(config)),
+      seeding{config.find("seed") ? std::optional(settings.seed) : std::nullopt},
       random(settings.seed, "default"),
       crew(chosen_threads.value_or(
                processors.threads(settings.placement.local_size, settings.placement.local_size)),

@@ -61,6 +61,7 @@ Error as_error(const std::exception_ptr& exception) {
 
 int exit_status(const std::exception& error) noexcept {
   const auto* ours = dynamic_cast<const Error*>(&error);
+  if (ours != nullptr && ours->code() == ErrorCode::stopped) return 75;
   return ours != nullptr && ours->code() == ErrorCode::invalid_setting ? 2 : 1;
 }
 

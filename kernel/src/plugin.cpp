@@ -18,6 +18,10 @@ namespace {
 
 namespace fs = std::filesystem;
 
+Value default_of(const std::string& key, const lks_option& option) {
+  return {key, option.default_value != nullptr ? option.default_value : "", "the plugin"};
+}
+
 // What the loader would report in a misleading way, or crash on. Null if it is none of that.
 const char* flaw_of_file(const fs::path& path) {
   ElfW(Ehdr) header{};
@@ -67,21 +71,23 @@ Plugin Plugin::load(const fs::path& path) {
   if (given == nullptr) throw broken(LKS_PLUGIN_ENTRY " returned null");
 
   try {
-    return {read_tables(*given)};
+    Plugin plugin{read_tables(*given), backend_in(path)};
+    for (const lks_option& option : plugin.options)
+      std::ignore = checked_option(default_of(option.name, option), option.type);
+    return plugin;
   } catch (const Error& error) {
     throw broken(error.what());
   }
 }
 
 std::map<std::string, std::string, std::less<>> Plugin::option_values(const Config& config) const {
-  const std::string prefix = lower_case(descriptor.name) + ".";
+  const std::string prefix = name + ".";
   std::map<std::string, std::string, std::less<>> values;
   std::vector<std::string> keys;
   for (const lks_option& option : options) {
     const std::string& key = keys.emplace_back(prefix + option.name);
-    const Value fallback{key, option.default_value != nullptr ? option.default_value : "",
-                         "the plugin"};
-    values[option.name] = checked_option(config.find(key).value_or(fallback), option.type);
+    values[option.name] =
+        checked_option(config.find(key).value_or(default_of(key, option)), option.type);
   }
   for (const std::string& key : config.keys_under(prefix)) {
     if (std::ranges::find(keys, key) != keys.end()) continue;
@@ -102,7 +108,10 @@ BarePlugin::BarePlugin(const fs::path& file) {
   host = {
       .struct_size = sizeof(lks_host),
       .context = this,
-      .log = [](void*, int32_t, const char*) {},
+      .log =
+          [](void*, int32_t level, const char* message) {
+            if (level <= LKS_LOG_INFO) std::fprintf(stderr, "%s\n", message);
+          },
       .option =
           [](void* self, const char* name) {
             const auto& values = static_cast<BarePlugin*>(self)->options_;

@@ -20,6 +20,8 @@ inline constexpr std::array<std::string_view, 4> kOptionTypes{"text", "integer",
 // The library stays loaded for the rest of the process: its threads and exit handlers may outlive
 // any Env.
 struct Plugin : Tables {
+  std::string name;  // By its file, as users choose it and set its options.
+
   [[nodiscard]] static Plugin load(const std::filesystem::path& path);
 
   // The checked value of every option that the plugin declares.

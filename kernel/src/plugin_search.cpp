@@ -36,6 +36,9 @@ std::vector<std::string> search_folders(const Config& config) {
   const Value path = config.find("plugin_path").value_or(Value{});
   std::istringstream entries(path.text);
   for (std::string entry; std::getline(entries, entry, ':');) {
+    entry = trimmed(entry);
+    const char* home = std::getenv("HOME");
+    if (home != nullptr && (entry == "~" || entry.starts_with("~/"))) entry.replace(0, 1, home);
     // A file's relative folder starts from that file, so that the working folder never matters.
     if (!entry.empty()) folders.push_back(fs::absolute(path.file.parent_path() / entry));
   }
@@ -47,7 +50,7 @@ std::vector<std::string> search_folders(const Config& config) {
 std::string first_accelerator(const Config& config, std::string& passed_over) {
   for (const auto& [name, file] : installed_plugins(config)) {
     if (name == "cpu") continue;
-    const Json plugin = Json::parse(probe_plugin(file.path));
+    const Json plugin = Json::parse(probe_plugin(file.path, WrongSettings::are_thrown));
     const bool is_ready = plugin.at("status") == "ready";
     if (is_ready && plugin.at("devices").at(0).at("accelerator") == true) return name;
     if (!is_ready)
@@ -65,8 +68,7 @@ std::map<std::string, PluginFile> installed_plugins(const Config& config) {
     for (const auto& entry : fs::directory_iterator(folder, ignored)) {
       const std::string file = entry.path().filename();
       if (!file.starts_with(kPrefix) || !file.ends_with(kSuffix)) continue;
-      const std::string name =
-          lower_case(file.substr(kPrefix.size(), file.size() - kPrefix.size() - kSuffix.size()));
+      const std::string name = backend_in(entry.path());
       const auto [first, is_new] = found.emplace(name, PluginFile{entry.path(), {}});
       if (!is_new && !fs::equivalent(first->second.path, entry.path(), ignored))
         first->second.shadowed.push_back(entry.path());
@@ -107,13 +109,25 @@ fs::path choose_plugin(Settings& settings, const Config& config) {
   return file;
 }
 
-std::map<std::string, PluginFile> installed_plugins() { return installed_plugins(Config({})); }
+std::map<std::string, PluginFile> installed_plugins() {
+  const Config config({});
+  for (const std::string& folder : search_folders(config)) {
+    if (std::error_code ignored; !fs::is_directory(folder, ignored))
+      log({}, LogLevel::warning, fmt::format("plugin_path has {}, which is no folder", folder));
+  }
+  return installed_plugins(config);
+}
+
+std::string backend_in(const fs::path& file) {
+  const std::string stem = file.stem();
+  return lower_case(stem.substr(stem.starts_with(kPrefix) ? kPrefix.size() : 0));
+}
 
 fs::path plugin_named(const std::string& name) {
   return plugin_named(lower_case(name), Config({}), "");
 }
 
-std::string probe_plugin(const fs::path& file) {
+std::string probe_plugin(const fs::path& file, WrongSettings wrong) {
   const auto child =
       plugin::detail::run_child({kInstalledFolder / "probe", fs::absolute(file)}, kProbePatience);
 
@@ -129,6 +143,8 @@ std::string probe_plugin(const fs::path& file) {
       noise = ", saying: " + line.substr(0, 300);
     }
   }
+  if (plugin.erase("has_wrong_setting") > 0 && wrong == WrongSettings::are_thrown)
+    throw Error(ErrorCode::invalid_setting, plugin.at("reason"));
   if (plugin.erase("finished") == 0) {
     std::string fate = child.signal != 0 ? fmt::format("crashes ({})", strsignal(child.signal))
                                          : "ends the process";

@@ -104,6 +104,18 @@ const void* attachment(const Runtime& runtime, AttachmentMaker maker) {
   return core.attachments->object.get();
 }
 
+const Seeding& seeding_of(const Runtime& runtime) noexcept {
+  return Internals::core(runtime).seeding;
+}
+
+void reseed(const Runtime& runtime, std::uint64_t seed, bool is_drawn, bool is_per_rank) {
+  Core& core = Internals::core(runtime);
+  core.settings.seed = seed;
+  core.seeding = {core.seeding.setting, is_drawn, is_per_rank};
+  core.random = RandomStream(seed, "default");
+  if (is_per_rank) core.random = core.random.derive("rank", core.settings.placement.rank);
+}
+
 void share_processors(const Runtime& runtime, int ranks) {
   Core& core = Internals::core(runtime);
   if (core.chosen_threads) return;

@@ -59,7 +59,6 @@ Setting kernel_setting(const Value& value) {
 std::map<std::string, Setting> current_settings() {
   const Config config({});
   const Settings settings = config.settings();
-  config.warn_of_unknown_keys(settings);
   const int ranks = settings.placement.local_size;
   std::map<std::string, Setting> all{
       {"backend", {settings.backend, "default", SettingKind::text}},
@@ -76,12 +75,15 @@ std::map<std::string, Setting> current_settings() {
   }
   for (const Value& stored : config.stored()) {
     const Value value = config.find(stored.key).value_or(stored);
-    if (stored.key.find('.') != std::string::npos)
+    if (stored.key.find('.') != std::string::npos &&
+        !stored.key.starts_with(settings.backend + "."))
       all[value.key] = {value.text, value.source, SettingKind::text};
   }
+  std::vector<std::string> keys;
   const auto plugins = installed_plugins(config);
   if (const auto found = plugins.find(settings.backend); found != plugins.end()) {
     for (const auto& [key, option] : options_of(settings.backend, found->second.path)) {
+      keys.push_back(key);
       all[key] = option_setting(config.find(key).value_or(Value{key, option.fallback, "default"}),
                                 option.type);
     }
@@ -89,6 +91,7 @@ std::map<std::string, Setting> current_settings() {
     log(settings, LogLevel::warning,
         fmt::format("no backend named \"{}\" is installed", settings.backend));
   }
+  config.warn_of_unknown_keys(settings, plugins.contains(settings.backend) ? &keys : nullptr);
   return all;
 }
 
@@ -108,6 +111,10 @@ Setting checked_setting(const std::string& key, const std::string& value) {
   }
   throw Error(ErrorCode::invalid_setting,
               fmt::format("there is no setting \"{}\".{}", key, did_you_mean(key, known)));
+}
+
+void check_setting_exists(const std::string& key) {
+  if (!is_kernel_setting(key)) std::ignore = checked_setting(key, "any");
 }
 
 std::optional<std::string> source_of(const std::string& key) {

@@ -1,19 +1,29 @@
 find_package(Boost 1.74 REQUIRED)
 find_package(nlohmann_json 3.10 REQUIRED)
+find_package(ZLIB REQUIRED)
 
 lockstep_library(job
   src/atomic_file.cpp
   src/channel.cpp
+  src/checkpoint_format.cpp
+  src/checkpoints.cpp
   src/communicator.cpp
   src/comparison.cpp
   src/config.cpp
   src/exchanges.cpp
+  src/folder_lock.cpp
   src/health.cpp
   src/join.cpp
   src/membership.cpp
-  src/safetensors.cpp
+  src/safetensors_reader.cpp
+  src/safetensors_writer.cpp
+  src/seeding.cpp
+  src/sharing.cpp
+  src/state.cpp
+  src/state_codec.cpp
+  src/stop_signals.cpp
   src/store_client.cpp
   src/store_server.cpp)
 target_link_libraries(lockstep_job
   PUBLIC Lockstep::tensor
-  PRIVATE lockstep_checks Boost::headers nlohmann_json::nlohmann_json Threads::Threads)
+  PRIVATE lockstep_checks Boost::headers nlohmann_json::nlohmann_json Threads::Threads ZLIB::ZLIB)

@@ -1,15 +1,29 @@
 find_package(nlohmann_json 3.10 REQUIRED)
 
 lockstep_library(train
+  src/callback.cpp
   src/classifier.cpp
+  src/data_loader.cpp
   src/dataset.cpp
+  src/dispatcher.cpp
   src/evaluation.cpp
+  src/gradient_scaler.cpp
   src/layers.cpp
+  src/metrics.cpp
+  src/metrics_log.cpp
+  src/monitoring.cpp
   src/optimizers.cpp
+  src/parameter_sets.cpp
   src/parameters.cpp
+  src/passes.cpp
   src/progress.cpp
-  src/sharding.cpp
-  src/trainer.cpp)
+  src/resuming.cpp
+  src/samplers.cpp
+  src/stepper.cpp
+  src/timer.cpp
+  src/trainer.cpp
+  src/training.cpp
+  src/tuning.cpp)
 target_link_libraries(lockstep_train
   PUBLIC Lockstep::job
   PRIVATE lockstep_checks nlohmann_json::nlohmann_json)

@@ -128,7 +128,8 @@ static const struct {
 static const lks_operation* const kList[] = {&kScale.table, NULL};
 #elif defined(TABLES_longer)
 GROWN(lks_operation, kScale, LKS_OP_SCALE, LKS_BIT(LKS_F32) | LKS_BIT(40), scale, NULL);
-GROWN(lks_operation, kLater, "lks.later", "write y", LKS_BIT(LKS_F32), scale, NULL);
+GROWN(lks_operation, kLater, "lks.later", "write y, read x, int count, real factor",
+      LKS_BIT(LKS_F32), scale, NULL);
 static const lks_operation* const kList[] = {&kLater.table, &kScale.table, NULL};
 #else
 GROWN(lks_operation, kScale, LKS_OP_SCALE, LKS_BIT(LKS_F32), scale, NULL);

@@ -94,6 +94,9 @@ class Stream : public plugin::Stream {
   }
 
   void wait(plugin::Event& event) override {
+    if (std::getenv("DEFERRED_WAITS_LATE") != nullptr)  // A fault for `lockstep check` to find.
+      return enqueue(
+          [&event] { std::shared_ptr(static_cast<Event&>(event).mark)->reached.wait(false); });
     enqueue([mark = static_cast<Event&>(event).mark] { mark->reached.wait(false); });
   }
 

@@ -56,7 +56,7 @@ TEST_P(SimulatedConformance, IsWhole) {
 TEST(Conformance, OfAnAsynchronousPluginWithFewParts) {
   const Conformance deferred = conformance({built("deferred")});
   EXPECT_STATUS(deferred.outcome, 0);
-  for (const char* name : {"lks.add", "collectives.barrier", "health", "deferred.meet"})
+  for (const char* name : {"lks.add", "collectives.barrier", "health"})
     EXPECT_EQ(deferred.checks.at(name)["status"], "not-supported");
 }
 
@@ -79,6 +79,14 @@ TEST(Conformance, RefusesWrongUsage) {
     Command command{BUILD_FOLDER "/bin/lockstep", "check"};
     command.insert(command.end(), words.begin(), words.end());
     EXPECT_STATUS(run(command), 2);
+  }
+}
+
+TEST(Conformance, DoesNotBlameThePluginForAWrongSetting) {
+  for (const char* command : {"check", "inspect"}) {
+    for (const Variables& wrong :
+         {Variables{{"LOCKSTEP_CONFIG", "/missing"}}, {{"LOCKSTEP_DEFERRED_MEMORY", "much"}}})
+      EXPECT_STATUS(run({BUILD_FOLDER "/bin/lockstep", command, built("deferred")}, wrong), 2);
   }
 }
 
@@ -108,6 +116,12 @@ INSTANTIATE_TEST_SUITE_P(
         Fault{"silent_error", "errors", "with no message"},
         Fault{"overtaking", "stream_order", "overtook each other", built("deferred")},
         Fault{"dropped_wait", "stream_wait", "ran ahead of the event", built("deferred")},
+        Fault{"wait_on_one_stream_only", "stream_wait", "role 0 ran ahead", built("deferred")},
+        Fault{"wait_for_a_later_recording", "stream_wait", "came after stream_wait",
+              built("deferred")},
+        Fault{"operation_off_its_stream", "lks.fill", "out of order with its stream",
+              built("deferred")},
+        Fault{"own_operation_unrepeatable", "faulty.count", "other bits"},
         Fault{"shared_bounce_buffer", "threads", "other threads were copying"},
         Fault{"wrong_signature", "lks.add", "must be \"write y"},
         Fault{"wrong_result", "lks.add", "f32, count 1: y: element 0 is"},
@@ -154,7 +168,7 @@ TEST_P(PluginInC, ConformsAndWorksOnTwoRanks) {
   EXPECT_STATUS(on_ranks(2, rank), 0);
   const Conformance plugin = conformance({built(GetParam())});
   EXPECT_STATUS(plugin.outcome, 0);
-  EXPECT_EQ(plugin.count("lks.", "pass"), computes ? 1 : 0);
+  EXPECT_EQ(plugin.count("lks.scale", "pass"), computes ? 1 : 0);
 }
 
 TEST(PluginWithAShorterTableOfCollectives, Works) {

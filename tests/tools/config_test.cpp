@@ -101,6 +101,22 @@ TEST_F(ConfigCommand, WritersAtOnceLoseNoKey) {
   EXPECT_EQ(saved().size(), 4);
 }
 
+TEST_F(ConfigCommand, PointsOutWhatIsMisspelt) {
+  write_file(
+      fallback,
+      R"({"cpu": {"nope": 1}, "defered": {"memory": 1}, "elsewhere.x": 1, "plugin_path": " ~/gone : /"})");
+  const Outcome shown = config({"show"});
+  EXPECT_TRUE(has_all(shown.err, {"unknown key \"cpu.nope\"", "Did you mean \"deferred\"?"}));
+  EXPECT_EQ(shown.err.find("elsewhere"), std::string::npos);
+  EXPECT_TRUE(has_all(config({"unset", "threds"}).err, {"\"threads\"?"}));
+  EXPECT_EQ(run({BUILD_FOLDER "/bin/lockstep", "plugins"},
+                {{"LOCKSTEP_PLUGIN_PATH", ""}, {"HOME", "/home/x"}})
+                .err,
+            "lockstep: warning: plugin_path has /home/x/gone, which is no folder\n");
+  EXPECT_STATUS(config({"set", "seed", "3"}, {{"LOCKSTEP_CONFIG", "/missing"}}), 0);
+  EXPECT_EQ(saved()["seed"], 3);
+}
+
 TEST_F(ConfigCommand, OnlyRankZeroWrites) {
   EXPECT_STATUS(
       run(launch(3, {"sh", "-c", BUILD_FOLDER "/bin/lockstep config set seed 1$LOCKSTEP_RANK"})),

@@ -8,11 +8,13 @@
 #include <cstdlib>
 #include <cstring>
 #include <map>
+#include <set>
 #include <string>
 #include <thread>
 #include <vector>
 
 #include <lockstep/plugin/abi.h>
+#include <lockstep/plugin/operations.h>
 
 namespace {
 
@@ -42,6 +44,10 @@ void follow(std::string_view name) {
       After(call->arguments);
     return status;
   };
+}
+
+std::byte* deferred_bytes(lks_buffer buffer) {
+  return reinterpret_cast<std::vector<std::byte>*>(buffer.memory)->data() + buffer.offset;
 }
 
 void nudge(float& value) { reinterpret_cast<std::uint32_t&>(value) ^= 1U; }
@@ -114,17 +120,51 @@ const std::map<std::string, void (*)()> kFaults{
      [] {
        backend.upload = [](lks_stream*, lks_buffer to, const void* from, uint64_t bytes,
                            lks_error*) -> lks_status {
-         std::memcpy(reinterpret_cast<std::vector<std::byte>*>(to.memory)->data() + to.offset, from,
-                     bytes);
+         std::memcpy(deferred_bytes(to), from, bytes);
          return LKS_OK;
        };
      }},
     {"dropped_wait", [] { backend.stream_wait = [](auto...) -> lks_status { return LKS_OK; }; }},
+    {"wait_on_one_stream_only",
+     [] {
+       static std::set<lks_stream*> computing;
+       backend.stream_create = [](lks_device* device, int32_t role, lks_stream** stream,
+                                  lks_error* error) {
+         const lks_status status = base.stream_create(device, role, stream, error);
+         if (role == LKS_STREAM_COMPUTE) computing.insert(*stream);
+         return status;
+       };
+       backend.stream_wait = [](lks_stream* stream, lks_event* event,
+                                lks_error* error) -> lks_status {
+         return computing.contains(stream) ? LKS_OK : base.stream_wait(stream, event, error);
+       };
+     }},
+    {"wait_for_a_later_recording", [] { setenv("DEFERRED_WAITS_LATE", "1", 1); }},
+    {"operation_off_its_stream",
+     [] {
+       const auto fill = [](lks_stream*, const lks_call* call, lks_error*) -> lks_status {
+         const lks_argument* given = call->arguments;
+         for (int64_t i = 0; i < given[1].integer; ++i)
+           std::memcpy(deferred_bytes(given[0].buffer) + 4 * i, &given[2].integer, 4);
+         return LKS_OK;
+       };
+       entries.push_back({sizeof(lks_operation), LKS_OP_FILL, LKS_BIT(LKS_F32), fill, nullptr});
+     }},
+    {"own_operation_unrepeatable",
+     [] {
+       const auto count = [](lks_stream*, const lks_call* call, lks_error*) -> lks_status {
+         static float calls = 0;
+         *floats(call->arguments[0].buffer) = ++calls;
+         return LKS_OK;
+       };
+       entries.push_back(
+           {sizeof(lks_operation), "faulty.count", "write y", LKS_BIT(LKS_F32), count, nullptr});
+     }},
     {"shared_bounce_buffer",
      [] {
        backend.upload = [](lks_stream* stream, lks_buffer to, const void* from, uint64_t bytes,
                            lks_error* error) {
-         static std::vector<char> bounce(8 << 20);
+         static std::vector<char> bounce(32 << 20);
          std::memcpy(bounce.data(), from, bytes);
          std::this_thread::sleep_for(std::chrono::microseconds(50));
          return base.upload(stream, to, bounce.data(), bytes, error);

@@ -5,6 +5,8 @@
 
 #include <map>
 
+#include <lockstep/detail/setup.hpp>
+
 #include "check/suite.hpp"
 #include "check/verdict.hpp"
 #include "commands.hpp"
@@ -28,8 +30,10 @@ int check_plugin(const check::SuiteOptions& options, bool as_json) {
   auto results = nlohmann::ordered_json::array();
   std::map<std::string_view, int> counts{
       {check::kPass, 0}, {check::kFail, 0}, {check::kNotSupported, 0}};
+  bool can_train = true;
   check::run_suite(options, [&](const check::Result& result) {
     ++counts.at(result.status);
+    can_train = can_train && !result.reason.ends_with("which training needs");
     results.push_back({{"name", result.name},
                        {"rule", result.rule},
                        {"status", result.status},
@@ -37,14 +41,15 @@ int check_plugin(const check::SuiteOptions& options, bool as_json) {
     if (!as_json) print_line(result);
   });
   if (as_json) {
-    const nlohmann::ordered_json all{{"name", backend_in(options.file)},
+    const nlohmann::ordered_json all{{"name", detail::backend_in(options.file)},
                                      {"path", options.file.string()},
                                      {"passed", counts[check::kFail] == 0},
                                      {"checks", results}};
     fmt::print("{}\n", all.dump(2, ' ', false, nlohmann::json::error_handler_t::replace));
   } else {
-    fmt::print("{}: {} passed, {} failed, {} not supported\n", backend_in(options.file),
-               counts[check::kPass], counts[check::kFail], counts[check::kNotSupported]);
+    fmt::print("{}: {} passed, {} failed, {} not supported{}\n", detail::backend_in(options.file),
+               counts[check::kPass], counts[check::kFail], counts[check::kNotSupported],
+               can_train ? "" : ". It lacks part of the core set.");
   }
   return counts[check::kFail] == 0 ? 0 : 1;
 }
@@ -76,7 +81,8 @@ void add_check_command(CLI::App& app, int& status) {
       ->check(CLI::Range(1, 1'000'000));
   command
       .add_option("--here", given->here, "Run one check in this very process, as under a debugger")
-      ->type_name("CHECK");
+      ->type_name("CHECK")
+      ->excludes("--json");
   command.callback([given, &status] {
     given->options.file = plugin_file(given->plugin);
     status = given->here.empty() ? check_plugin(given->options, given->as_json)

@@ -16,8 +16,7 @@ void add_new_plugin_command(CLI::App& app);
 void add_plugin_commands(CLI::App& app, int& status);
 void add_check_command(CLI::App& app, int& status);
 
-// The file that NAME|FILE on a command line means, and the backend that such a file is.
+// The file that NAME|FILE on a command line means.
 [[nodiscard]] std::filesystem::path plugin_file(const std::string& given);
-[[nodiscard]] std::string backend_in(const std::filesystem::path& file);
 
 }  // namespace lockstep::cli

@@ -71,6 +71,7 @@ void add_config_command(CLI::App& app) {
   }
   setting.add_option("VALUE", given->value)->required();
   setting.callback([given] {
+    if (detail::read_placement().rank != 0) return fmt::print("only rank 0 saves settings\n");
     fmt::print("{} is saved in {}\n", given->key,
                save_setting(given->key, given->value, given->file()).string());
   });

@@ -26,7 +26,8 @@ void check_name(const std::string& name) {
         "starting with a letter.",
         name));
   }
-  for (const char* taken : {"auto", "cpu", "job", "kernel", "lks", "tensor", "train"}) {
+  for (const char* taken :
+       {"auto", "cpu", "cuda", "hip", "job", "kernel", "lks", "tensor", "train"}) {
     if (name == taken)
       refuse(fmt::format("Lockstep itself uses the name \"{}\". Choose another.", name));
   }

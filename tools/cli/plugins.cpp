@@ -17,9 +17,9 @@ namespace {
 namespace fs = std::filesystem;
 using Json = nlohmann::ordered_json;
 
-Json probed(const std::string& name, const fs::path& file) {
+Json probed(const std::string& name, const fs::path& file, detail::WrongSettings wrong) {
   Json plugin{{"name", name}, {"path", file.string()}};
-  plugin.update(Json::parse(detail::probe_plugin(file)));
+  plugin.update(Json::parse(detail::probe_plugin(file, wrong)));
   return plugin;
 }
 
@@ -38,7 +38,8 @@ void list(bool as_json) {
   const auto installed = detail::installed_plugins();
   std::map<std::string, std::future<Json>> probes;  // At once, since each may use up its deadline.
   for (const auto& [name, file] : installed)
-    probes[name] = std::async(std::launch::async, probed, name, file.path);
+    probes[name] = std::async(std::launch::async, probed, name, file.path,
+                              detail::WrongSettings::are_reported);
 
   Json all = Json::array();
   std::size_t width = 0;
@@ -95,7 +96,7 @@ void print_description(const Json& plugin) {
 
 int inspect(const std::string& given, bool as_json) {
   const fs::path file = plugin_file(given);
-  const Json plugin = probed(backend_in(file), file);
+  const Json plugin = probed(detail::backend_in(file), file, detail::WrongSettings::are_thrown);
   (as_json ? print_json : print_description)(plugin);
   return plugin["status"] == "broken" ? 1 : 0;
 }
@@ -108,12 +109,6 @@ fs::path plugin_file(const std::string& given) {
   if (std::error_code ignored; !fs::exists(file, ignored))
     throw Error(ErrorCode::invalid_setting, "there is no file " + file.string());
   return file;
-}
-
-std::string backend_in(const fs::path& file) {
-  constexpr std::string_view kPrefix = "liblockstep_";
-  const std::string stem = file.stem();
-  return detail::lower_case(stem.substr(stem.starts_with(kPrefix) ? kPrefix.size() : 0));
 }
 
 void add_plugin_commands(CLI::App& app, int& status) {

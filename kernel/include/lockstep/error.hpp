@@ -22,7 +22,8 @@ enum class ErrorCode : std::uint8_t {
   peer_failed,
   aborted,
   bad_file,
-  failed,  // Anything else, such as the exception of a host function.
+  failed,   // Anything else, such as the exception of a host function.
+  stopped,  // No failure: the job has saved its state and stopped, as it was asked to.
 };
 
 class Error : public std::runtime_error {
@@ -61,7 +62,7 @@ class InstructionError : public Error {
 // Any exception as an Error, with its message and the nearest code.
 [[nodiscard]] Error as_error(const std::exception_ptr& exception);
 
-// The status that a program should exit with: 2 for a wrong setting, else 1.
+// The status that a program should exit with: 2 for a wrong setting, 75 once stopped, else 1.
 [[nodiscard]] int exit_status(const std::exception& error) noexcept;
 
 }  // namespace lockstep

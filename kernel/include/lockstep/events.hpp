@@ -46,6 +46,7 @@ class Event {
   // Runs every listener whatever the others throw, and then throws the first such Error.
   void emit_to_all(const std::any& payload = {});
 
+  [[nodiscard]] bool has_listeners() const noexcept { return heard_; }
   [[nodiscard]] std::uint64_t emissions() const noexcept { return emissions_; }
 
  private:

@@ -74,7 +74,7 @@ class Runtime {
   // Waits for all that has been submitted. Throws the first failure that nobody has seen yet.
   void wait() const;
 
-  // The default stream, which follows from the `seed` setting alone. One thread at a time.
+  // The default stream, which follows from the seed. One thread at a time.
   [[nodiscard]] RandomStream& random() const noexcept;
 
   // The life-cycle events are named in env.hpp.

@@ -22,6 +22,24 @@ lockstep::TensorDataset load(const lockstep::Env& env, const fashion::Flags& fla
           lockstep::cast(lockstep::tensor(env, samples.labels), lockstep::Type::i64), 1.0 / 255};
 }
 
+lockstep::TrainOptions options_of(const fashion::Flags& flags, const lockstep::Dataset& test) {
+  lockstep::TrainOptions options{
+      .epochs = flags.epochs,
+      .shards = flags.shards,
+      .accumulate = flags.accumulate,
+      .precision = flags.precision,
+      .validation = {{.data = {test, {.batch = flags.batch}}}},
+      .checkpoints = {.folder = flags.checkpoint_dir,
+                      .every_steps = flags.checkpoint_every,
+                      .every_epochs = flags.checkpoint_every > 0 ? 0 : 1},
+      .progress = flags.progress};
+  if (flags.warmup > 0) options.callbacks.push_back(lockstep::rate_schedule(flags.warmup));
+  if (flags.clip > 0) options.callbacks.push_back(lockstep::clip_by_norm(flags.clip));
+  if (flags.patience > 0)
+    options.callbacks.push_back(lockstep::early_stopping({"loss"}, flags.patience));
+  return options;
+}
+
 void train(const fashion::Flags& flags) {
   lockstep::Env env({.seed = flags.seed});
   const lockstep::Communicator world = lockstep::join(env);
@@ -30,16 +48,13 @@ void train(const fashion::Flags& flags) {
   const auto training = load(env, flags, "train", flags.train_limit);
   const auto test = load(env, flags, "t10k", flags.test_limit);
 
-  const lockstep::Classifier model(lockstep::Sequential(
+  lockstep::Classifier model(lockstep::Sequential(
       Linear(env, "fc1", fashion::kPixels, 256), ReLU(), Dropout(flags.dropout),  //
       Linear(env, "fc2", 256, 128), ReLU(), Dropout(flags.dropout),               //
       Linear(env, "fc3", 128, fashion::kClasses)));
   lockstep::Sgd optimizer({.rate = 0.05, .momentum = 0.9});
-  lockstep::Trainer trainer(world, model, optimizer, training,
-                            {.epochs = flags.epochs,
-                             .batching = flags.batching,
-                             .validation = &test,
-                             .progress = flags.progress});
+  lockstep::Trainer trainer(world, model, optimizer, {training, {.batch = flags.batch}},
+                            options_of(flags, test));
   trainer.fit();
 
   if (saves) lockstep::save_safetensors(*flags.output, model.parameters());

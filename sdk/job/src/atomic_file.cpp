@@ -38,21 +38,33 @@ AtomicFile::~AtomicFile() {
 }
 
 void AtomicFile::write(std::span<const std::byte> bytes) {
+  const bool is_large = bytes.size() >= (1U << 20U);
   while (!bytes.empty()) {
     const ssize_t written = ::write(descriptor_, bytes.data(), bytes.size());
     check(written >= 0 || errno == EINTR);
     if (written > 0) bytes = bytes.subspan(written);
   }
+  // The disk starts on these while the next are being prepared. commit() reports any failure.
+  if (is_large) sync_file_range(descriptor_, 0, 0, SYNC_FILE_RANGE_WRITE);
 }
 
 void AtomicFile::commit() {
   check(fsync(descriptor_) == 0);
   check(rename(draft_.c_str(), target_.c_str()) == 0);
   draft_.clear();
-  close(descriptor_);
-  descriptor_ = open(target_.parent_path().c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  sync_folder(target_.parent_path());
+}
+
+void sync_folder(const fs::path& folder) {
+  const int descriptor = open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
   // A folder may be writable without being readable, and some file systems cannot sync one.
-  check(descriptor_ >= 0 ? fsync(descriptor_) == 0 || errno == EINVAL : errno == EACCES);
+  const bool is_done =
+      descriptor >= 0 ? fsync(descriptor) == 0 || errno == EINVAL : errno == EACCES;
+  const int cause = errno;
+  if (descriptor >= 0) close(descriptor);
+  if (!is_done)
+    throw Error(ErrorCode::bad_file, fmt::format("cannot sync {}: {}", folder.string(),
+                                                 std::generic_category().message(cause)));
 }
 
 void AtomicFile::fail(std::string_view cause) const {

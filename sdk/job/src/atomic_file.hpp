@@ -32,4 +32,7 @@ class AtomicFile {
   int descriptor_ = -1;
 };
 
+// Makes the names in a folder last through a crash of the host.
+void sync_folder(const std::filesystem::path& folder);
+
 }  // namespace lockstep::detail

@@ -70,6 +70,10 @@ const Runtime& Communicator::runtime() const noexcept { return membership_->runt
 int Communicator::rank() const noexcept { return runtime().settings().placement.rank; }
 int Communicator::size() const noexcept { return runtime().settings().placement.world_size; }
 
+void Communicator::abort(const std::string& cause) const noexcept {
+  membership_->abort(cause.c_str());
+}
+
 void Communicator::barrier() const { membership_->meet(); }
 
 void Communicator::broadcast(const Tensor& x, int root) const {

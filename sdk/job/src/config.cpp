@@ -34,9 +34,9 @@ fs::path file_of(ConfigFile which) {
 }
 
 // Makes those who change files in one folder take turns, where its file system can.
-class FolderLock {
+class Turn {
  public:
-  explicit FolderLock(const fs::path& folder) {
+  explicit Turn(const fs::path& folder) {
     std::error_code failure;
     fs::create_directories(folder, failure);
     if (failure)
@@ -45,9 +45,9 @@ class FolderLock {
     descriptor_ = open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (descriptor_ >= 0) flock(descriptor_, LOCK_EX);
   }
-  FolderLock(const FolderLock&) = delete;
-  FolderLock& operator=(const FolderLock&) = delete;
-  ~FolderLock() {
+  Turn(const Turn&) = delete;
+  Turn& operator=(const Turn&) = delete;
+  ~Turn() {
     if (descriptor_ >= 0) close(descriptor_);
   }
 
@@ -77,12 +77,13 @@ bool remove_key(Json& settings, const std::string& key) {
   return settings != before;
 }
 
-void change(const fs::path& file, const std::string& key, const std::optional<Json>& value) {
-  if (!value && !detail::read_config_text(file)) return;
-  const FolderLock lock(file.parent_path());
+// Returns false if there was nothing to remove.
+bool change(const fs::path& file, const std::string& key, const std::optional<Json>& value) {
+  if (!value && !detail::read_config_text(file)) return false;
+  const Turn lock(file.parent_path());
   const std::string text = detail::read_config_text(file).value_or("{}");
   Json settings = Json::parse(text, nullptr, true, true);
-  if (!remove_key(settings, key) && !value) return;
+  if (!remove_key(settings, key) && !value) return false;
   if (value) settings[key] = *value;
   std::string changed;
   try {
@@ -96,6 +97,7 @@ void change(const fs::path& file, const std::string& key, const std::optional<Js
     warn(fmt::format("comments cannot be kept, so the earlier file is now {}", kept));
   }
   replace(file, changed);
+  return true;
 }
 
 // A folder is given relative to where the user is, but read relative to the file.
@@ -103,8 +105,11 @@ std::string with_absolute_folders(const std::string& path) {
   std::string result;
   std::istringstream folders(path);
   for (std::string folder; std::getline(folders, folder, ':');) {
-    if (!folder.empty())
-      result.append(result.empty() ? "" : ":").append(fs::absolute(folder).lexically_normal());
+    folder = detail::trimmed(folder);
+    if (folder.empty()) continue;
+    const bool is_at_home = folder == "~" || folder.starts_with("~/");
+    result.append(result.empty() ? "" : ":")
+        .append(is_at_home ? folder : fs::absolute(folder).lexically_normal().string());
   }
   return result;
 }
@@ -120,15 +125,21 @@ fs::path save_setting(const std::string& key, const std::string& value, ConfigFi
   change(
       file, name,
       setting.kind == detail::SettingKind::text ? Json(setting.value) : Json::parse(setting.value));
-  if (const auto source = detail::source_of(name); source && *source != file.string()) {
-    warn(fmt::format("{} is also set by {}, which hides the saved value", name, *source));
+  try {
+    if (const auto source = detail::source_of(name); source && *source != file.string())
+      warn(fmt::format("{} is also set by {}, which hides the saved value", name, *source));
+  } catch (const Error& error) {
+    warn(fmt::format("{} is saved, but {}", name, error.what()));
   }
   return file;
 }
 
 fs::path forget_setting(const std::string& key, ConfigFile which) {
   fs::path file = file_of(which);
-  if (detail::read_placement().rank == 0) change(file, usual_form(key), std::nullopt);
+  const std::string name = usual_form(key);
+  if (detail::read_placement().rank == 0 && !change(file, name, std::nullopt) &&
+      name.find('.') == std::string::npos)
+    detail::check_setting_exists(name);
   return file;
 }
 

@@ -30,7 +30,7 @@ class Direct : public Task {
   }
 
   // The peers would wait for a collective that this rank skips.
-  void fail(const InstructionError& error) noexcept final { plan.membership->abort(error.what()); }
+  void fail(const InstructionError& error) noexcept final { plan.membership->give_up(error); }
 
  protected:
   [[nodiscard]] virtual lks_buffer place_of(const Binding& binding) { return binding.device; }

@@ -107,6 +107,11 @@ void Membership::check_not_failed() {
   if (failure_) std::rethrow_exception(failure_);
 }
 
+void Membership::give_up(const InstructionError& error) noexcept {
+  if (const std::scoped_lock lock(mutex_); !failure_) failure_ = error.cause();
+  abort(error.what());
+}
+
 // In both, the host's channel goes first: it is the one that tells the peers.
 void Membership::abort(const char* cause) noexcept {
   was_aborted_ = true;

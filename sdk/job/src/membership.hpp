@@ -43,6 +43,10 @@ class Membership : public std::enable_shared_from_this<Membership> {
   [[noreturn]] void fail(const Error& error);
   void check_not_failed();
 
+  // Aborts because a collective or its input has failed. Later calls here fail with that very
+  // cause.
+  void give_up(const InstructionError& error) noexcept;
+
  private:
   [[nodiscard]] const Buffer& turn_with(std::vector<Buffer>& turns, int peer);
 

@@ -33,8 +33,9 @@ class Stream final : public plugin::Stream {
 };
 
 // Users set it as @NAME@.memory_mib.
-inline constexpr lks_option kMemoryOption{sizeof(lks_option), LKS_OPTION_INTEGER, "memory_mib",
-                                          "4096", "The largest allocation, in MiB"};
+inline constexpr lks_option kMemoryOption{
+    sizeof(lks_option), LKS_OPTION_INTEGER, "memory_mib", "4096",
+    "The largest allocation that Lockstep may ask for, in MiB"};
 
 class Device final : public plugin::Device {
  public:

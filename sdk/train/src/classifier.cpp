@@ -18,7 +18,8 @@ Outputs Classifier::forward(const Batch& batch, Pass& pass) const {
   auto& saved = outputs.saved.emplace<Saved>();
   saved.labels = batch.targets;
   saved.logits = network_.forward(batch.inputs, pass, saved.network);
-  outputs.losses = softmax_cross_entropy(saved.logits, saved.labels);
+  if (pass.mode != Mode::predict)
+    outputs.losses = softmax_cross_entropy(saved.logits, saved.labels);
   if (pass.mode != Mode::train) outputs.predictions = argmax(saved.logits, 1);
   return outputs;
 }

@@ -10,19 +10,20 @@ namespace lockstep {
 
 TensorDataset::TensorDataset(Tensor inputs, Tensor targets, double factor)
     : inputs_(std::move(inputs)), targets_(std::move(targets)), factor_(factor) {
-  if (inputs_.shape().axes() == 0 || targets_.shape().axes() == 0 ||
-      inputs_.shape()[0] != targets_.shape()[0]) {
+  if (inputs_.shape().axes() == 0 ||
+      (targets_ && (targets_.shape().axes() == 0 || inputs_.shape()[0] != targets_.shape()[0]))) {
     detail::refuse("TensorDataset",
                    "the inputs {} and the targets {} must have the same number of rows",
                    describe(inputs_), describe(targets_));
   }
 }
 
-Batch TensorDataset::fetch(const Tensor& indices, const RandomStream& /*epoch*/) const {
+Batch TensorDataset::fetch(const Samples& samples) const {
+  const Tensor& indices = samples.on_device;
   Tensor inputs = gather_rows(inputs_, indices);
   if (inputs.type() != Type::f32) inputs = cast(inputs, Type::f32);
   if (factor_ != 1) scale(inputs, factor_, into(inputs));
-  return {inputs, gather_rows(targets_, indices)};
+  return {inputs, targets_ ? gather_rows(targets_, indices) : Tensor()};
 }
 
 }  // namespace lockstep

@@ -1,61 +1,105 @@
+#include <algorithm>
+
 #include <lockstep/creation.hpp>
+#include <lockstep/detail/sharing.hpp>
 #include <lockstep/evaluation.hpp>
 
 #include "checks.hpp"
-#include "sharding.hpp"
+#include "means.hpp"
+#include "passes.hpp"
 
 namespace lockstep {
 namespace {
 
-// The places in a shard's f64 tally.
-enum Count : std::uint8_t { kSamples, kLoss, kPredicted, kCorrect, kCounts };
+// Puts each rank's list of {indices, rows} together.
+Tensor in_order(const Runtime& runtime, const std::vector<State>& ranks) {
+  std::vector<std::byte> bytes;
+  std::vector<std::pair<std::int64_t, std::size_t>> places;  // Each sample's index, and its row.
+  Tensor first;
+  for (const State& rank : ranks) {
+    for (const State& piece : rank.at("predictions").as<State::List>()) {
+      const auto& rows = piece.at("rows").as<Tensor>();
+      if (!first) first = rows;
+      detail::check_alike("the predictions of two samples", first[0], rows[0]);
+      bytes.resize(bytes.size() + rows.buffer().size());
+      runtime.read(std::span(bytes).last(rows.buffer().size()), rows.buffer());
+      for (const std::int64_t index : piece.at("indices").as<Tensor>().to_vector<std::int64_t>())
+        places.emplace_back(index, places.size());
+    }
+  }
+  if (!first) return {};
+  std::ranges::sort(places);
+  std::vector<std::int64_t> order(places.size());
+  std::ranges::transform(places, order.begin(), [](const auto& place) { return place.second; });
+  return gather_rows(
+      detail::upload(runtime, bytes, first.shape().without(0).prepend(std::ssize(order)),
+                     first.type()),
+      tensor(runtime, order));
+}
 
-void add_to_tally(const Tensor& tally, const detail::ShardResult& shard) {
-  const Runtime& runtime = tally.runtime();
-  runtime.submit("add up losses", updates<double>(tally), reads(shard.outputs.losses),
-                 [](auto counts, auto losses) {
-                   counts[kSamples] += static_cast<double>(losses.size());
-                   for (const float loss : losses) counts[kLoss] += loss;
-                 });
-  const Tensor& predictions = shard.outputs.predictions;
-  if (!predictions) return;
-  detail::check_alike("evaluate: predictions and targets", predictions, shard.targets);
-  runtime.submit("count correct predictions", updates<double>(tally),
-                 reads<std::int64_t>(predictions), reads<std::int64_t>(shard.targets),
-                 [](auto counts, auto predicted, auto targets) {
-                   counts[kPredicted] += static_cast<double>(predicted.size());
-                   for (std::size_t i = 0; i < predicted.size(); ++i)
-                     counts[kCorrect] += predicted[i] == targets[i] ? 1 : 0;
-                 });
+// Merges the tallies of one metric over all shards.
+Metrics computed(const Metric& metric, const Runtime& runtime, const std::vector<State>& ranks,
+                 std::size_t place) {
+  State total = metric.reset(runtime);
+  for (const State& rank : ranks) {
+    for (const State& tally : rank.at("tallies").as<State::List>()[place].as<State::List>())
+      metric.merge(total, tally);
+  }
+  return metric.compute(total);
 }
 
 }  // namespace
 
-Evaluation evaluate(const Communicator& world, const Model& model, const Dataset& data,
-                    const Batching& batching) {
+Evaluation evaluate(const Communicator& world, const Model& model, const Evaluator& evaluator,
+                    const EvaluationOptions& options) {
   const Runtime& runtime = world.runtime();
-  detail::check_agreement(world, {{"batch", batching.batch},
-                                  {"shards", batching.shards},
-                                  {"the number of samples to evaluate", data.size()}});
-  detail::check_batching(world, batching);
-  if (data.size() < 1) detail::refuse("evaluate", "the dataset is empty");
+  detail::check_precision(options.precision);
+  if (evaluator.mode == Mode::train)
+    detail::refuse("evaluate", "the mode must be validate, test or predict");
+  auto metrics = evaluator.metrics;
+  if (metrics.empty()) metrics.push_back(detail::accuracy_if_any());
+  metrics.push_back(detail::loss_metric());
 
-  const Range held = world.shards_held(batching.shards);
-  std::vector<Tensor> tallies(held.size());
-  for (Tensor& tally : tallies) tally = zeros(runtime, {kCounts}, Type::f64);
-  const Tensor order = tensor(runtime, detail::sequence(data.size()));
-  for (std::int64_t batch = 0; batch < detail::batches_in(data.size(), batching); ++batch) {
-    const Tensor indices = detail::batch_of(order, batching, batch);
-    for (std::int64_t shard = held.begin; shard < held.end; ++shard) {
-      const auto result = detail::forward_shard(model, data, indices, batching.shards, shard,
-                                                Mode::validate, 0, batch);
-      if (result) add_to_tally(tallies[shard - held.begin], *result);
+  const Range held = world.shards_held(options.shards);
+  std::vector<State::List> tallies(metrics.size());  // By metric, and then by shard.
+  for (std::size_t i = 0; i < metrics.size(); ++i) {
+    if (!metrics[i]) detail::refuse("evaluate", "a metric is null");
+    for (std::int64_t shard = held.begin; shard < held.end; ++shard)
+      tallies[i].push_back(metrics[i]->reset(runtime));
+  }
+
+  Evaluation result;
+  State::List predictions;
+  Epoch epoch(
+      world, evaluator.data,
+      {.shards = options.shards, .mode = evaluator.mode, .most_batches = options.most_batches});
+  for (std::int64_t number = 0; const auto batch = epoch.next(); ++number) {
+    result.samples += batch->size;
+    for (const Shard& shard : batch->shards) {
+      const Outputs outputs =
+          detail::forward(model, shard, evaluator.mode, number, options.precision);
+      for (std::size_t i = 0; i < metrics.size(); ++i)
+        metrics[i]->update(tallies[i][shard.number - held.begin], shard, outputs);
+      if (evaluator.mode == Mode::predict)
+        predictions.push_back(
+            {{"indices", shard.samples.on_device}, {"rows", outputs.predictions}});
     }
   }
-  const auto counts = world.shard_sum(tallies, batching.shards).to_vector<double>();
-  return {
-      static_cast<std::int64_t>(counts[kSamples]), counts[kLoss] / counts[kSamples],
-      counts[kPredicted] > 0 ? std::optional(counts[kCorrect] / counts[kPredicted]) : std::nullopt};
+
+  const auto ranks = detail::gather_states(
+      world,
+      {{"tallies", State::List(tallies.begin(), tallies.end())}, {"predictions", predictions}});
+  for (std::size_t i = 0; i < metrics.size(); ++i) {
+    for (const auto& [name, value] : computed(*metrics[i], runtime, ranks, i)) {
+      if (!result.metrics
+               .emplace(evaluator.name.empty() ? name : fmt::format("{}/{}", evaluator.name, name),
+                        value)
+               .second)
+        detail::refuse("evaluate", "two metrics are named \"{}\"", name);
+    }
+  }
+  result.predictions = in_order(runtime, ranks);
+  return result;
 }
 
 }  // namespace lockstep

@@ -9,6 +9,18 @@
 
 namespace lockstep {
 
+namespace {
+
+// The inputs of a Linear's product, in the precision of the pass.
+struct Operands {
+  Tensor x;
+  Tensor weight;
+};
+
+Tensor in_type(const Tensor& x, Type type) { return x.type() == type ? x : cast(x, type); }
+
+}  // namespace
+
 Linear::Linear(const Runtime& runtime, const std::string& name, std::int64_t inputs,
                std::int64_t outputs)
     : weight_name_(name + ".weight"), bias_name_(name + ".bias") {
@@ -29,22 +41,25 @@ Linear::Linear(const Runtime& runtime, const std::string& name, std::int64_t inp
 
 Parameters Linear::parameters() const { return {{weight_name_, weight_}, {bias_name_, bias_}}; }
 
-Tensor Linear::forward(const Tensor& x, Pass& /*pass*/, std::any& saved) const {
+Tensor Linear::forward(const Tensor& x, Pass& pass, std::any& saved) const {
   if (x.shape().axes() != 2 || x.shape()[1] != weight_.shape()[1]) {
     detail::refuse("Linear", "the input {} does not fit {}, which is {}", describe(x), weight_name_,
                    describe(weight_));
   }
-  saved = x;
-  const Tensor y = matmul(x, weight_, Transpose::b);
+  const auto& operands = saved.emplace<Operands>(
+      Operands{in_type(x, pass.precision), in_type(weight_, pass.precision)});
+  const Tensor y = matmul(operands.x, operands.weight, Transpose::b);
   return add_bias(y, bias_, into(y));
 }
 
 Tensor Linear::backward(const Tensor& dy, const std::any& saved, Gradients& gradients,
                         bool needs_dx) const {
-  const auto& x = std::any_cast<const Tensor&>(saved);
+  const auto& operands = std::any_cast<const Operands&>(saved);
+  const Tensor narrow = in_type(dy, operands.x.type());
   gradients.add(bias_name_, [&](const Tensor& term) { sum(dy, 0, into(term)); });
-  gradients.add(weight_name_, [&](const Tensor& term) { matmul(dy, x, Transpose::a, into(term)); });
-  return needs_dx ? matmul(dy, weight_) : Tensor();
+  gradients.add(weight_name_,
+                [&](const Tensor& term) { matmul(narrow, operands.x, Transpose::a, into(term)); });
+  return needs_dx ? matmul(narrow, operands.weight) : Tensor();
 }
 
 Tensor ReLU::forward(const Tensor& x, Pass& /*pass*/, std::any& saved) const {

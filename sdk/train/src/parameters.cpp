@@ -3,6 +3,7 @@
 #include <lockstep/parameters.hpp>
 
 #include "checks.hpp"
+#include "parameter_sets.hpp"
 
 namespace lockstep {
 namespace {
@@ -22,6 +23,16 @@ void merge(Parameters& parameters, const Parameters& more) {
     }
   }
   parameters.insert(more.begin(), more.end());
+}
+
+void assign(const Parameters& parameters, const Parameters& values) {
+  detail::check_fit(parameters, values);
+  for (const auto& [name, parameter] : parameters) {
+    const Tensor& value = values.at(name);
+    copy(value.runtime() == parameter.runtime() ? value
+                                                : State(value).to(parameter.runtime()).as<Tensor>(),
+         into(parameter));
+  }
 }
 
 Gradients::Gradients(const Parameters& parameters) {

@@ -1,5 +1,4 @@
-#include "progress.hpp"
-
+// Reports a trainer's progress on standard output.
 #include <fmt/core.h>
 #include <nlohmann/json.hpp>
 #include <sys/ioctl.h>
@@ -11,7 +10,9 @@
 #include <cstdlib>
 #include <memory>
 
-namespace lockstep::detail {
+#include <lockstep/reporting.hpp>
+
+namespace lockstep {
 namespace {
 
 using Clock = std::chrono::steady_clock;
@@ -39,118 +40,149 @@ std::size_t terminal_width() {
   return ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
 }
 
-void add_evaluation(Json& object, const TrainState& state) {
-  if (!state.evaluation) return;
-  object["validation_loss"] = state.evaluation->loss;
-  if (state.evaluation->accuracy) object["accuracy"] = *state.evaluation->accuracy;
-  object["evaluated"] = state.evaluation->samples;
+// The metrics of evaluations, under the names that they are shown by.
+Metrics shown_metrics(const TrainState& state) {
+  Metrics shown = state.metrics;
+  shown.erase("train_loss");
+  if (const auto loss = shown.extract("loss")) shown["validation_loss"] = loss.mapped();
+  return shown;
 }
 
-class Reporter {
- public:
-  Reporter(ProgressStyle style, Seconds interval) : style_(style), interval_(interval) {}
-  Reporter(const Reporter&) = delete;
-  Reporter& operator=(const Reporter&) = delete;
-  ~Reporter() { erase_bar(); }
+void add_metrics(Json& object, const TrainState& state) {
+  for (const auto& [name, value] : shown_metrics(state)) object.emplace(name, value);
+  if (state.evaluated > 0) object["evaluated"] = state.evaluated;
+}
 
-  void begin_epoch(const Trainer& /*trainer*/) { epoch_start_ = shown_ = Clock::now(); }
+std::string metrics_text(const TrainState& state) {
+  std::string text;
+  for (const auto& [name, value] : shown_metrics(state))
+    text += fmt::format("  {} {:.4f}", name == "validation_loss" ? "validation loss" : name, value);
+  return text;
+}
+
+class Progress final : public Callback {
+ public:
+  explicit Progress(ProgressStyle style) : style_(resolved(style)) {}
+
+  [[nodiscard]] std::string name() const override { return "progress"; }
+  [[nodiscard]] bool shows_progress() const override { return true; }
+
+  [[nodiscard]] std::vector<Hook> hooks() override {
+    if (style_ == ProgressStyle::none) return {};
+    const auto on = [this](TrainEvent event, void (Progress::*method)(const Trainer&)) {
+      return Hook{event, [this, method](Trainer& trainer) {
+                    if (trainer.world().rank() == 0) (this->*method)(trainer);
+                  }};
+    };
+    return {on(TrainEvent::train_begin, &Progress::begin_training),
+            on(TrainEvent::train_batch_end, &Progress::end_step),
+            on(TrainEvent::train_epoch_end, &Progress::end_epoch),
+            on(TrainEvent::evaluate_end, &Progress::end_evaluation),
+            on(TrainEvent::train_end, &Progress::end_training)};
+  }
+
+ private:
+  static bool evaluates_epochs(const Trainer& trainer) {
+    return !trainer.options().validation.empty() && trainer.options().evaluate_every == 0;
+  }
+
+  void begin_training(const Trainer& trainer) {
+    const bool every_step = trainer.world().runtime().settings().log_level == LogLevel::debug;
+    interval_ = Seconds(every_step ? 0 : style_ == ProgressStyle::bar ? 0.1 : 10);
+    start_ = shown_ = Clock::now();
+  }
 
   // Reading the loss waits for the device, so it is done at intervals.
   void end_step(const Trainer& trainer) {
     const TrainState& state = trainer.state();
-    const std::int64_t done = state.steps - state.epochs * state.steps_per_epoch;
-    if (Clock::now() - shown_ < interval_ && (style_ != ProgressStyle::bar || done > 1)) return;
+    if (Clock::now() - shown_ < interval_ && (style_ != ProgressStyle::bar || has_bar_)) return;
     const auto loss = state.loss.item();
     shown_ = Clock::now();
-    const double rate = static_cast<double>(done) / Seconds(shown_ - epoch_start_).count();
-    if (style_ == ProgressStyle::json) {
+    if (style_ == ProgressStyle::json)
       return print_json(
           {{"event", "step"}, {"epoch", state.epochs + 1}, {"steps", state.steps}, {"loss", loss}});
-    }
-    const double all_steps =
-        static_cast<double>(trainer.options().epochs) * static_cast<double>(state.steps_per_epoch);
+
+    const double rate = static_cast<double>(state.steps - state.resumed_from_step) /
+                        Seconds(shown_ - start_).count();
+    const double left =
+        static_cast<double>(std::max<std::int64_t>(0, trainer.planned_steps() - state.steps)) /
+        rate;
     const std::string head =
         fmt::format("epoch {}/{}  ", state.epochs + 1, trainer.options().epochs);
-    const std::string tail = fmt::format("{}/{}  loss {:.4f}  {:.0f} steps/s  {:.0f} s left", done,
-                                         state.steps_per_epoch, loss, rate,
-                                         (all_steps - static_cast<double>(state.steps)) / rate);
+    const std::string tail =
+        fmt::format("{}/{}  loss {:.4f}  {:.0f} steps/s  {:.0f} s left", state.steps_in_epoch,
+                    state.steps_per_epoch, loss, rate, left);
     if (style_ == ProgressStyle::log) return print(head + tail + "\n");
     constexpr std::int64_t kCells = 20;
-    const std::string cells(done * kCells / state.steps_per_epoch, '=');
+    const std::string cells(state.steps_in_epoch * kCells / state.steps_per_epoch, '=');
     const std::string bar = fmt::format("{}[{:<{}}] {}", head, cells, kCells, tail);
     print(fmt::format("\r{:.{}}\033[K", bar,
                       terminal_width() - 1));  // A wrapped line could not be redrawn.
     has_bar_ = true;
   }
 
-  // After the epoch's evaluation, if it has one.
   void end_epoch(const Trainer& trainer) {
-    const TrainState& state = trainer.state();
-    if (style_ == ProgressStyle::json) {
-      if (state.epochs == 0) return;
-      Json object{{"event", "epoch"},
-                  {"epoch", state.epochs},
-                  {"steps", state.steps},
-                  {"loss", state.epoch_loss},
-                  {"seconds", state.epoch_seconds.back()}};
-      add_evaluation(object, state);
-      return print_json(object);
-    }
-    std::string line = fmt::format("epoch {}/{}", state.epochs, trainer.options().epochs);
-    if (state.epochs > 0)
-      line += fmt::format("  {:.2f} s  loss {:.4f}", state.epoch_seconds.back(), state.epoch_loss);
-    if (state.evaluation) {
-      line += fmt::format("  validation loss {:.4f}", state.evaluation->loss);
-      if (state.evaluation->accuracy)
-        line += fmt::format("  accuracy {:.4f}", *state.evaluation->accuracy);
-    }
     erase_bar();
-    print(line + "\n");
+    if (!evaluates_epochs(trainer)) show_epoch(trainer);
   }
 
-  void end_training(const Trainer& trainer) {
-    if (style_ != ProgressStyle::json) return;
-    Json object{{"event", "end"}};
-    add_evaluation(object, trainer.state());
-    object["steps"] = trainer.state().steps;
-    object["resumed_from_step"] = 0;
-    object["epoch_seconds"] = trainer.state().epoch_seconds;
-    object["backend"] = trainer.world().runtime().settings().backend;
-    object["ranks"] = trainer.world().size();
+  void end_evaluation(const Trainer& trainer) {
+    const TrainState& state = trainer.state();
+    erase_bar();
+    if (evaluates_epochs(trainer) && state.steps > 0) return show_epoch(trainer);
+    if (style_ != ProgressStyle::json)
+      return print(fmt::format("step {}{}\n", state.steps, metrics_text(state)));
+    Json object{{"event", "evaluation"}, {"steps", state.steps}};
+    add_metrics(object, state);
     print_json(object);
   }
 
- private:
-  void erase_bar() noexcept {
-    if (!std::exchange(has_bar_, false)) return;
-    std::fputs("\r\033[K", stdout);
-    std::fflush(stdout);
+  void show_epoch(const Trainer& trainer) const {
+    const TrainState& state = trainer.state();
+    const std::size_t number = state.epoch_seconds.size();
+    const double loss = state.metrics.at("train_loss");
+    if (style_ != ProgressStyle::json)
+      return print(fmt::format("epoch {}/{}  {:.2f} s  loss {:.4f}{}\n", number,
+                               trainer.options().epochs, state.epoch_seconds.back(), loss,
+                               metrics_text(state)));
+    Json object{{"event", "epoch"},
+                {"epoch", number},
+                {"steps", state.steps},
+                {"loss", loss},
+                {"seconds", state.epoch_seconds.back()}};
+    add_metrics(object, state);
+    print_json(object);
+  }
+
+  void end_training(const Trainer& trainer) {
+    const TrainState& state = trainer.state();
+    erase_bar();
+    if (style_ != ProgressStyle::json || state.outcome != TrainOutcome::finished) return;
+    Json object{{"event", "end"},
+                {"steps", state.steps},
+                {"resumed_from_step", state.resumed_from_step},
+                {"epoch_seconds", state.epoch_seconds},
+                {"backend", trainer.world().runtime().settings().backend},
+                {"ranks", trainer.world().size()}};
+    add_metrics(object, state);
+    print_json(object);
+  }
+
+  void erase_bar() {
+    if (std::exchange(has_bar_, false)) print("\r\033[K");
   }
 
   const ProgressStyle style_;
-  const Seconds interval_;
-  Clock::time_point epoch_start_;
+  Seconds interval_{};
+  Clock::time_point start_;
   Clock::time_point shown_;
   bool has_bar_ = false;
 };
 
 }  // namespace
 
-void show_progress(Trainer& trainer) {
-  const ProgressStyle style = resolved(trainer.options().progress);
-  if (style == ProgressStyle::none) return;
-  const bool every_step = trainer.world().runtime().settings().log_level == LogLevel::debug;
-  const Seconds interval(style == ProgressStyle::bar ? 0.1 : 10);
-  const auto reporter = std::make_shared<Reporter>(style, every_step ? Seconds(0) : interval);
-  const auto on = [&](TrainEvent event, auto method) {
-    trainer.on(event, "progress", std::bind_front(method, reporter));
-  };
-  on(TrainEvent::train_epoch_begin, &Reporter::begin_epoch);
-  on(TrainEvent::train_batch_end, &Reporter::end_step);
-  on(trainer.options().validation != nullptr ? TrainEvent::evaluate_end
-                                             : TrainEvent::train_epoch_end,
-     &Reporter::end_epoch);
-  on(TrainEvent::train_end, &Reporter::end_training);
+std::shared_ptr<Callback> progress(ProgressStyle style) {
+  return std::make_shared<Progress>(style);
 }
 
-}  // namespace lockstep::detail
+}  // namespace lockstep

@@ -117,10 +117,12 @@ TEST_P(GpuDevice, TrainingStepsDoNotWaitForIt) {
   const auto rank = [] {
     Env env;
     const TensorDataset data(ones(env, {64, 3}), zeros(env, {64}, Type::i64));
-    const Classifier model(Sequential(Linear(env, "a", 3, 4), ReLU(), Linear(env, "b", 4, 2)));
+    Classifier model(Sequential(Linear(env, "a", 3, 4), ReLU(), Linear(env, "b", 4, 2)));
     Sgd sgd({});
-    Trainer trainer(join(env), model, sgd, data, {1, {8, 2}, nullptr, ProgressStyle::none});
-    trainer.on(TrainEvent::train_epoch_begin, "hold", [](const Trainer&) { sim::set("held", 1); });
+    Trainer trainer(join(env), model, sgd, {data, {.batch = 8}},
+                    {.shards = 2, .progress = ProgressStyle::none});
+    trainer.on(
+        TrainEvent::fetch_data_begin, "hold", [](const Trainer&) { sim::set("held", 1); }, once(1));
     trainer.on(
         TrainEvent::train_batch_end, "release", [](const Trainer&) { sim::set("held", 0); },
         once(8));

@@ -4,6 +4,7 @@
 #include <csignal>
 #include <cstring>
 
+#include "support/fuzz.hpp"
 #include "support/ranks.hpp"
 #include "support/surroundings.hpp"
 #include "support/values.hpp"
@@ -82,6 +83,91 @@ TEST_F(Safetensors, GoesThroughASymbolicLink) {
   save_safetensors(path, {{"x", make({1})}});
   EXPECT_TRUE(fs::is_symlink(path));
   EXPECT_TRUE(has_all(read_file(folder / "real"), {"data_offsets"}));
+}
+
+constexpr const char* kOfficial = SOURCE_FOLDER "/tests/data/official.safetensors";
+
+TEST_F(Safetensors, ReadsWhatTheOfficialLibraryWrites) {
+  const auto tensors = load_safetensors(env, kOfficial);
+  const std::map<std::string, std::pair<Type, Doubles>> expected{
+      {"float32", {Type::f32, {-1.5, 0.25, 448}}},
+      {"float64", {Type::f64, {-1.5, 0.25, 448}}},
+      {"float16", {Type::f16, {-1.5, 0.25, 448}}},
+      {"bfloat16", {Type::bf16, {-1.5, 0.25, 448}}},
+      {"float8_e4m3fn", {Type::f16, {-1.5, 0.25, 448}}},
+      {"float8_e5m2", {Type::f16, {-1.5, 0.25, 448}}},
+      {"int8", {Type::i32, {-128, 127}}},
+      {"int16", {Type::i32, {-32768, 32767}}},
+      {"int32", {Type::i32, {-0x1p31, 0x1p31 - 1}}},
+      {"int64", {Type::i64, {-0x1p63, 0x1p63}}},
+      {"uint8", {Type::u8, {0, 255}}},
+      {"uint16", {Type::i32, {0, 65535}}},
+      {"uint32", {Type::i64, {0, 0x1p32 - 1}}},
+      {"uint64", {Type::i64, {0, 0x1p63}}},
+      {"bool", {Type::u8, {1, 0}}},
+      {"subnormal", {Type::f16, {0x1p-9}}},
+      {"a \"scalar\" é", {Type::f32, {7}}},
+      {"empty", {Type::f32, {}}}};
+  ASSERT_EQ(tensors.size(), expected.size());
+  for (const auto& [name, look] : expected) {
+    EXPECT_EQ(tensors.at(name).type(), look.first) << name;
+    EXPECT_EQ(values_in(tensors.at(name)), look.second) << name;
+  }
+  EXPECT_EQ(tensors.at("empty").shape(), (Shape{2, 0}));
+}
+
+TEST_F(Safetensors, ReadsItsOwnInSeveralPieces) {
+  const Tensor x = uniform(env, {3, 700'001});
+  save_safetensors(path, {{"x", x}});
+  EXPECT_TRUE(load_safetensors(env, path).at("x").to_vector() == x.to_vector());
+}
+
+std::string file_with(const std::string& header, std::size_t data, std::uint64_t claimed = 0) {
+  if (claimed == 0) claimed = header.size();
+  return std::string(reinterpret_cast<const char*>(&claimed), 8) + header +
+         std::string(data, '\xFF');
+}
+
+TEST_F(Safetensors, AFileThatIsNotValidIsRefusedWithTheCause) {
+  const auto one = [](const std::string& type, const std::string& shape,
+                      const std::string& offsets) {
+    return R"({"x": {"dtype": ")" + type + R"(", "shape": )" + shape + R"(, "data_offsets": )" +
+           offsets + "}}";
+  };
+  const std::vector<std::pair<std::string, std::string>> cases{
+      {"short", "truncated"},
+      {file_with("{}", 0, 100'000'001), "100 MB"},
+      {file_with("{}", 0, 99), "truncated within its header"},
+      {file_with("[]", 0), "no JSON object"},
+      {file_with(std::string(100'000, '['), 0), "nested"},
+      {file_with("{}", 3), "last 3 bytes"},
+      {file_with(one("F32", "[1099511627776]", "[0, 4398046511104]"), 4), "outside the file"},
+      {file_with(one("F32", "[1]", "[4, 8]"), 8), "gap"},
+      {file_with(one("F32", "[1]", "[-4, 0]"), 4), "data_offsets"},
+      {file_with(one("F32", "[2]", "[0, 4]"), 4), "has 4 bytes"},
+      {file_with(one("U8", "[4294967296, 4294967296]", "[0, 0]"), 0), "overflows"},
+      {file_with(one("C64", "[1]", "[0, 8]"), 8), "C64"},
+      {file_with(one("U64", "[1]", "[0, 8]"), 8), "beyond i64"}};
+  for (const auto& [bytes, cause] : cases) {
+    write_file(path, bytes);
+    EXPECT_ERROR(load_safetensors(env, path), bad_file, path, cause);
+  }
+  EXPECT_ERROR(load_safetensors(env, folder.path()), bad_file, "not a regular file");
+}
+
+TEST_F(Safetensors, SurvivesFuzzing) {
+  const std::string original = read_file(kOfficial);
+  const auto [taken, refused] = fuzz(original, [&](std::string bytes, std::mt19937& random) {
+    // Mostly with a size that fits, or the header would seldom be looked at.
+    const std::uint64_t size =
+        *reinterpret_cast<const std::uint64_t*>(original.data()) + bytes.size() - original.size();
+    if (bytes.size() >= 8 && random() % 8 != 0) std::memcpy(bytes.data(), &size, 8);
+    write_file(path, bytes);
+    for (const auto& [name, x] : load_safetensors(env, path))
+      EXPECT_LE(x.buffer().size(), 4 * bytes.size());
+  });
+  EXPECT_GT(taken, 10);
+  EXPECT_GT(refused, 1000);
 }
 
 }  // namespace

@@ -1,167 +1,255 @@
-#include <numeric>
-#include <set>
-
-#include "support/ranks.hpp"
-#include "support/values.hpp"
+#include "sdk/train/jobs.hpp"
 
 namespace lockstep::test {
 namespace {
 
-constexpr int kSamples = 23;
+using enum TrainEvent;
 
-// Two classes, by the sign of the first input.
-TensorDataset signs(const Runtime& runtime) {
-  const Doubles inputs = noise(std::int64_t{kSamples} * 3, 1);
-  Indices labels;
-  for (std::size_t i = 0; i < inputs.size(); i += 3) labels.push_back(inputs[i] > 0 ? 1 : 0);
-  return {tensor_of(runtime, inputs, {kSamples, 3}), tensor(runtime, labels)};
-}
-
-TrainOptions quiet(std::int64_t epochs, Batching batching, const Dataset* validation = nullptr) {
-  return {epochs, batching, validation, ProgressStyle::none};
-}
-
-class Training : public WithEnv {
+class Training : public testing::Test, protected Job {
  protected:
-  Doubles weights() const { return values_in(model.parameters().at("fc.weight")); }
+  // What one step over all the samples should make of the weights.
+  [[nodiscard]] Doubles after_one_step() const {
+    Pass pass{Mode::train, RandomStream(0, "unused")};
+    const Batch all = Epoch(world, batches(kSamples), {.shards = 1})
+                          .next()
+                          .value_or(GlobalBatch())
+                          .shards.at(0)
+                          .batch;
+    Gradients gradients(model.parameters());
+    model.backward(model.forward(all, pass), 1.0 / kSamples, gradients);
+    Parameters moved;
+    for (const auto& [name, parameter] : model.parameters())
+      moved[name] = subtract(parameter, scale(gradients.of(name), 0.5));
+    return values_in(moved);
+  }
 
-  const Communicator world = join(env);
-  const TensorDataset data = signs(env);
-  const Classifier model{Sequential(Linear(env, "fc", 3, 2))};
-  Sgd sgd{{.rate = 0.5}};
+  void expect_weights_near(const Doubles& expected, double tolerance) const {
+    EXPECT_TRUE(is_near(
+        tensor(env, weights()), [&](auto i) { return expected[i]; },
+        [&](auto) { return tolerance; }));
+  }
 };
 
 TEST_F(Training, AStepFollowsTheMeanGradientOfTheWholeBatch) {
-  Indices all(kSamples);
-  std::iota(all.begin(), all.end(), 0);
-  Pass pass{Mode::train, RandomStream(0, "unused")};
-  const Outputs outputs = model.forward(data.fetch(tensor(env, all), pass.random), pass);
-  Gradients gradients(model.parameters());
-  model.backward(outputs, 1.0 / kSamples, gradients);
-  const Doubles gradient = values_in(gradients.of("fc.weight"));
-  const Doubles before = weights();
-
+  const Doubles expected = after_one_step();
+  const double loss = evaluate(world, model, {data}).metrics.at("loss");
   // The shards are uneven, and some are empty.
-  Trainer trainer(world, model, sgd, data, quiet(1, {.batch = 100, .shards = 30}));
-  const TrainState& state = trainer.fit();
-  EXPECT_TRUE(is_near(
-      model.parameters().at("fc.weight"), [&](auto i) { return before[i] - 0.5 * gradient[i]; },
-      [](auto) { return 1e-6; }));
-  EXPECT_NEAR(state.loss.item(), sum(outputs.losses).item() / kSamples, 1e-6);
-  EXPECT_NEAR(state.epoch_loss, state.loss.item(), 1e-6);
+  const TrainState state = Trainer(world, model, sgd, batches(100), quiet({.shards = 30})).fit();
+  expect_weights_near(expected, 1e-6);
+  EXPECT_NEAR(state.loss.item(), loss, 1e-6);
+  EXPECT_NEAR(state.metrics.at("train_loss"), loss, 1e-6);
 }
 
-class Recording final : public Dataset {
- public:
-  explicit Recording(const Dataset& data) : data_(data) {}
-  [[nodiscard]] std::int64_t size() const override { return data_.size(); }
-  [[nodiscard]] Batch fetch(const Tensor& indices, const RandomStream& epoch) const override {
-    streams.insert(epoch.position().key);
-    for (const std::int64_t index : indices.to_vector<std::int64_t>()) seen.push_back(index);
-    return data_.fetch(indices, epoch);
-  }
-
-  mutable Indices seen;
-  mutable std::set<std::uint64_t> streams;
-
- private:
-  const Dataset& data_;
-};
-
-TEST_F(Training, EachEpochTakesEverySampleOnceInANewOrder) {
-  const Recording recording(data);
-  Trainer(world, model, sgd, recording, quiet(2, {.batch = 10})).fit();
-  ASSERT_EQ(recording.seen.size(), 2 * kSamples);
-  Indices sorted(kSamples);
-  std::iota(sorted.begin(), sorted.end(), 0);
-  const Indices first(recording.seen.begin(), recording.seen.begin() + kSamples);
-  const Indices second(recording.seen.begin() + kSamples, recording.seen.end());
-  EXPECT_TRUE(std::ranges::is_permutation(first, sorted));
-  EXPECT_TRUE(std::ranges::is_permutation(second, sorted));
-  EXPECT_NE(first, sorted);
-  EXPECT_NE(first, second);
-  EXPECT_EQ(recording.streams.size(), 2);
+TEST_F(Training, AccumulationWeighsAShortBatchByItsSamples) {
+  const Doubles expected = after_one_step();
+  const TrainState state = Trainer(world, model, sgd, batches(10), quiet({.accumulate = 3})).fit();
+  expect_weights_near(expected, 1e-6);
+  EXPECT_EQ(state.steps, 3);
+  EXPECT_EQ(state.updates, 1);
+  EXPECT_EQ(state.samples, kSamples);
 }
 
-TEST_F(Training, AdamWLearnsAndEvaluationCountsEachSampleOnce) {
-  AdamW adamw({.rate = 0.2});
-  Trainer trainer(world, model, adamw, data, quiet(20, {.batch = 7}, &data));
-  const Evaluation before = evaluate(world, model, data);
-  const Evaluation after = trainer.fit().evaluation.value_or(Evaluation{});
-  EXPECT_EQ(after.samples, kSamples);
-  EXPECT_EQ(after.accuracy, 1);
-  EXPECT_LT(after.loss, before.loss / 4);
-}
-
-TEST_F(Training, EventsFireInOrderAndAreFiltered) {
-  Trainer trainer(world, model, sgd, data, quiet(1, {.batch = 12}, &data));
-  std::string order;
-  for (int event = 0; event <= static_cast<int>(TrainEvent::train_end); ++event) {
-    trainer.on(static_cast<TrainEvent>(event), "log",
-               [&order, event](const Trainer&) { order += std::to_string(event); });
-  }
-  trainer.on(TrainEvent::train_batch_end, "second", [&](const Trainer&) { order += "!"; }, once(2));
+TEST_F(Training, GradientsAreUnscaledAndWritableBeforeTheStep) {
+  const Doubles expected = after_one_step();
+  Sgd slower({.rate = 0.25});
+  Trainer trainer(world, model, slower, batches(12),
+                  quiet({.accumulate = 2, .scaler = ScalerOptions{}}));
+  trainer.on(before_optimizers_step, "double", [](Trainer& self) {
+    for (const auto& [name, gradient] : self.gradients()) scale(gradient, 2, into(gradient));
+  });
+  trainer.on(after_backward, "too early",
+             [](Trainer& self) { EXPECT_ERROR(self.gradients(), invalid_argument, "only from"); });
   trainer.fit();
-  EXPECT_EQ(order, "012323!4567");
+  expect_weights_near(expected, 1e-6);
+  EXPECT_EQ(slower.state_of("fc.bias").at("velocity").as<Tensor>().shape(), Shape{2});
 }
 
-TEST_F(Training, AListenerThatThrowsIsNamed) {
-  Trainer trainer(world, model, sgd, data, quiet(1, {}));
-  trainer.on(TrainEvent::train_batch_end, "mine",
-             [](const Trainer&) { throw std::runtime_error("no luck"); });
-  EXPECT_ERROR(trainer.fit(), failed, "mine", "train_batch_end", "no luck");
+TEST_F(Training, SeveralOptimisersHaveTheirOwnParametersAndTheRestStay) {
+  const Linear first(env, "a", 3, 3);
+  const Linear fixed(env, "b", 3, 3);
+  const Linear last(env, "c", 3, 2);
+  Classifier deep(Sequential(first, fixed, last));
+  const Doubles before = values_in(fixed.parameters());
+  Sgd plain({.rate = 0.1}, first.parameters());
+  AdamW adamw({.rate = 0.2}, last.parameters());
+  const TrainState state = Trainer(world, deep, {plain, adamw}, batches(7),
+                                   quiet({.epochs = 20, .validation = {{data}}}))
+                               .fit();
+  EXPECT_EQ(state.metrics.at("accuracy"), 1);
+  EXPECT_EQ(values_in(fixed.parameters()), before);
+  EXPECT_EQ(adamw.state_of("c.bias").at("steps").as<int>(), 80);
+  EXPECT_TRUE(adamw.state_of("a.bias").is_null());
+  EXPECT_FALSE(plain.state_of("a.bias").is_null());
+  EXPECT_ERROR(Trainer(world, deep, {plain, sgd}, data), invalid_argument,
+               "two optimisers have \"a.bias\"");
+  EXPECT_ERROR(Trainer(world, model, plain, data), invalid_argument, "no parameter of the model");
+}
+
+TEST_F(Training, HalfPrecisionStaysNearF32WithF32Weights) {
+  for (const Type type : {Type::f16, Type::bf16}) {
+    const Doubles expected = after_one_step();
+    Sgd fresh({.rate = 0.5});
+    Trainer trainer(world, model, fresh, data, quiet({.precision = type}));
+    EXPECT_EQ(trainer.scaler().scale(), type == Type::f16 ? 65536 : 1);
+    trainer.fit();
+    expect_weights_near(expected, 2e-3);
+    EXPECT_FALSE(is_near(
+        tensor(env, weights()), [&](auto i) { return expected[i]; }, [](auto) { return 1e-6; }));
+    EXPECT_EQ(model.parameters().at("fc.weight").type(), Type::f32);
+  }
+}
+
+TEST_F(Training, ADisabledScalerPassesEverythingThrough) {
+  GradientScaler scaler({.enabled = false, .interval = 1});
+  const Parameters gradients{{"x", tensor_of(env, {3, INFINITY}, {2})}};
+  EXPECT_TRUE(scaler.unscale(gradients));
+  scaler.update(true);
+  scaler.load(GradientScaler().save());
+  EXPECT_EQ(scaler.scale(), 1);
+  EXPECT_EQ(values_in(gradients), (Doubles{3, INFINITY}));
+}
+
+TEST_F(Training, ALimitOnStepsIsKeptExactly) {
+  for (const std::int64_t limit : {0, 2, 3, 4}) {
+    Trainer trainer(world, model, sgd, batches(10),
+                    quiet({.epochs = 5, .most_steps = limit, .validation = {{data}}}));
+    const TrainState state = trainer.fit();
+    EXPECT_EQ(state.steps, limit);
+    EXPECT_EQ(state.epochs, limit / 3);
+    EXPECT_EQ(trainer.calls(train_batch_begin), limit);
+    EXPECT_EQ(trainer.calls(fetch_data_begin), limit + (limit > 3 ? 1 : 0));
+    EXPECT_EQ(trainer.calls(train_epoch_end), trainer.calls(train_epoch_begin));
+    EXPECT_EQ(state.evaluated, kSamples);
+  }
+}
+
+TEST_F(Training, ModelFilesAreSavedAndLoadedWithTheirEvents) {
+  const TemporaryFolder folder;
+  Trainer trainer(world, model, sgd, data, quiet());
+  const Doubles before = weights();
+  trainer.save_model(folder / "model");
+  trainer.fit();
+  EXPECT_ERROR(trainer.load_model(Parameters{{"fc.bias", ones(env, {2})}}), invalid_setting,
+               "\"fc.weight\"", "missing");
+  trainer.load_model(folder / "model");
+  EXPECT_EQ(weights(), before);
+  EXPECT_EQ(trainer.calls(save_model), 1);
+  EXPECT_EQ(trainer.calls(load_model), 1);
 }
 
 TEST_F(Training, ALabelOutOfRangeEndsItWithTheCause) {
   const TensorDataset wrong(ones(env, {2, 3}), tensor(env, Indices{0, 2}));
-  EXPECT_ERROR(Trainer(world, model, sgd, wrong, quiet(1, {})).fit(), invalid_argument, "label 2");
+  EXPECT_ERROR(Trainer(world, model, sgd, wrong, quiet()).fit(), invalid_argument, "label 2");
 }
 
 TEST_F(Training, WrongOptionsAreNamed) {
-  EXPECT_ERROR(Trainer(world, model, sgd, data, quiet(1, {.batch = 0})), invalid_setting, "batch");
-  EXPECT_ERROR(Trainer(world, model, sgd, data, quiet(-1, {})), invalid_setting, "epochs is -1");
+  const auto with = [&](const TrainOptions& options) { Trainer(world, model, sgd, data, options); };
+  EXPECT_ERROR(batches(0), invalid_setting, "batch is 0");
+  EXPECT_ERROR(with({.epochs = -1}), invalid_setting, "epochs is -1");
+  EXPECT_ERROR(with({.accumulate = 0}), invalid_setting, "accumulate is 0");
+  EXPECT_ERROR(with({.precision = Type::f64}), invalid_setting, "precision is f64");
+  EXPECT_ERROR(with({.checkpoints = {.every_steps = 5}}), invalid_setting, "no folder");
+  EXPECT_ERROR(with({.callbacks = {early_stopping({}, 1)}}), invalid_setting, "early_stopping",
+               "validation");
   EXPECT_ERROR(TensorDataset(ones(env, {2, 3}), ones(env, {3})), invalid_argument, "[2, 3]", "[3]");
 }
 
-TEST(TrainingOnRanks, StopsIfTheyDisagreeOnASetting) {
+TEST(TrainingOnRanks, SkipsAStepTogetherWhenOneShardOverflowsF16) {
   const auto rank = [] {
-    const Env env({.seed = own_rank()});
-    const TensorDataset data = signs(env);
-    const Classifier model(Sequential(Linear(env, "fc", 3, 2)));
-    Sgd sgd({});
-    EXPECT_ERROR(Trainer(join(env), model, sgd, data, quiet(1, {})).fit(), invalid_setting,
-                 "disagree on seed", "rank 1 has 1");
+    Job job;
+    // Only the last sample, and so only rank 1, has a gradient that is large: 1/4 times the scale.
+    const TensorDataset data(tensor_of(job.env, {0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0, 0}, {4, 3}),
+                             zeros(job.env, {4}, Type::i64));
+    copy(tensor_of(job.env, {0, 0, 0, 60, 0, 0}, {2, 3}),
+         into(job.model.parameters().at("fc.weight")));
+    copy(tensor_of(job.env, {20, 0}, {2}), into(job.model.parameters().at("fc.bias")));
+    const Doubles before = job.weights();
+    Sgd sgd({.rate = 1e-3});
+    Trainer trainer(job.world, job.model, sgd, {data, {.sampler = sequential_sampler()}},
+                    quiet({.epochs = 5,
+                           .precision = Type::f16,
+                           .scaler = ScalerOptions{.initial = 0x1p19, .interval = 2}}));
+    Doubles scales;
+    trainer.on(train_batch_end, "look", [&](Trainer& self) {
+      scales.push_back(self.scaler().scale());
+      EXPECT_EQ(job.weights() == before, self.state().steps <= 2);
+    });
+    const TrainState state = trainer.fit();
+    EXPECT_EQ(scales, (Doubles{0x1p18, 0x1p17, 0x1p17, 0x1p18, 0x1p17}));
+    EXPECT_EQ(state.skipped_updates, 3);
+    EXPECT_EQ(state.updates, 2);
+    job.env.close();
   };
   EXPECT_STATUS(on_ranks(2, rank), 0);
 }
 
+TEST(TrainingOnRanks, StopsAtOnceIfAllAskAndSoonIfOneDoes) {
+  const auto rank = [] {
+    Job job;
+    const auto steps_with = [&](int asker) {
+      Trainer trainer(job.world, job.model, job.sgd, job.batches(1), quiet({.epochs = 9}));
+      if (asker < 0 || asker == own_rank())
+        trainer.on(train_batch_end, "stop", &Trainer::stop, once(3));
+      return trainer.fit().steps;
+    };
+    EXPECT_EQ(steps_with(-1), 3);
+    EXPECT_EQ(steps_with(1), 7);
+    job.env.close();
+  };
+  EXPECT_STATUS(on_ranks(3, rank), 0);
+}
+
+TEST(TrainingOnRanks, FailsOnAllEvenIfTheRankThatThrewLivesOn) {
+  const auto rank = [] {
+    Job job;
+    const Communicator other = join(job.env);
+    Trainer trainer(job.world, job.model, job.sgd, job.batches(4), quiet({.epochs = 9}));
+    if (own_rank() == 1)
+      trainer.on(
+          after_backward, "mine", [](Trainer&) { throw std::runtime_error("no luck"); }, once(3));
+    EXPECT_TRUE(throws([&] { trainer.fit(); },
+                       own_rank() == 1 ? ErrorCode::failed : ErrorCode::peer_failed,
+                       {"mine", "no luck"}));
+    EXPECT_EQ(trainer.calls(exception), 1);
+    other.barrier();
+    job.env.abort();
+  };
+  EXPECT_STATUS(on_ranks(2, rank), 0);
+}
+
+TEST(TrainingOnRanks, StopsIfTheyDisagreeOnASetting) {
+  const auto rank = [] {
+    Job job({.seed = own_rank()});
+    Trainer(job.world, job.model, job.sgd, job.data, quiet()).fit();
+  };
+  const Outcome outcome = on_ranks(2, rank);
+  EXPECT_STATUS(outcome, 1);
+  EXPECT_TRUE(has_all(outcome.err, {"disagree on seed", "rank 1 has 1"}));
+}
+
 TEST(TrainingOnRanks, StartsFromTheParametersOfRankZero) {
   const auto rank = [] {
-    Env env;
-    const Communicator world = join(env);
-    const TensorDataset data = signs(env);
-    const Classifier model(Sequential(Linear(env, "fc", 3, 2)));
-    const Tensor weight = model.parameters().at("fc.weight");
-    fill(weight, world.rank());
-    AdamW adamw({});
-    Trainer(world, model, adamw, data, quiet(2, {.batch = 5})).fit();
-    const Tensor all = world.all_gather(weight);
+    Job job;
+    const Tensor weight = job.model.parameters().at("fc.weight");
+    fill(weight, own_rank());
+    Trainer(job.world, job.model, job.sgd, job.batches(5), quiet({.epochs = 2})).fit();
+    const Tensor all = job.world.all_gather(weight);
     EXPECT_EQ(values_in(all[0]), values_in(all[1]));
-    env.close();
+    job.env.close();
   };
   EXPECT_STATUS(on_ranks(2, rank), 0);
 }
 
 TEST(TrainingOnRanks, StopsIfTheirOptimisersDiffer) {
   const auto rank = [] {
-    const Env env;
-    const TensorDataset data = signs(env);
-    const Classifier model(Sequential(Linear(env, "fc", 3, 3)));
+    Job job;
+    Classifier model(Sequential(Linear(job.env, "fc", 3, 3)));
     Sgd sgd({.weight_decay = 0.1 * own_rank()});
-    EXPECT_ERROR(Trainer(join(env), model, sgd, data, quiet(1, {})).fit(), invalid_setting,
-                 "ranks 0 and 1", "fc.bias");
+    Trainer(job.world, model, sgd, job.data, quiet()).fit();
   };
-  EXPECT_STATUS(on_ranks(2, rank), 0);
+  const Outcome outcome = on_ranks(2, rank);
+  EXPECT_STATUS(outcome, 1);
+  EXPECT_TRUE(has_all(outcome.err, {"ranks 0 and 1", "fc.bias"}));
 }
 
 }  // namespace

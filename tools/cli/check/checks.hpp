@@ -27,6 +27,7 @@ using Checks = std::vector<Check>;
 [[nodiscard]] Checks stream_checks();
 [[nodiscard]] Checks extension_checks();
 [[nodiscard]] Checks operation_checks();
+[[nodiscard]] Check own_operation_check(const std::string& name);
 [[nodiscard]] Checks collective_checks();
 [[nodiscard]] Checks collective_fault_checks();
 

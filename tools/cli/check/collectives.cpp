@@ -7,12 +7,15 @@
 #include <lockstep/plugin/reduction.hpp>
 #include <lockstep/plugin/shard_tree.hpp>
 
+#include "check/backlog.hpp"
 #include "check/checks.hpp"
 #include "check/fenced.hpp"
 #include "check/party.hpp"
 
 namespace lockstep::check {
 namespace {
+
+constexpr int kQueuedCount = 1032;
 
 Array part(const Array& whole, std::size_t index, std::size_t count) {
   const std::size_t bytes = count * plugin::type_size(whole.type);
@@ -122,14 +125,24 @@ void expect(const Party& party, lks_collective call, bool in_place = false) {
   }
   call.inputs = buffers.data();
   call.output = output ? output->buffer() : lks_buffer{};
+  const auto each = [&](void (Fenced::*transfer)(lks_stream*) const) {
+    for (const Fenced& input : inputs) (input.*transfer)(party.stream());
+    if (output) ((*output).*transfer)(party.stream());
+  };
+  std::optional<Backlog> backlog;  // A collective must take its turn on its stream.
+  if (party.rig.has(LKS_DEVICE_ASYNCHRONOUS) && call.count == kQueuedCount)
+    backlog.emplace(party.rig).add_to(party.stream());
+  each(&Fenced::upload);
   party.run(call);
+  each(&Fenced::download);
+  party.rig.finish(party.stream());
 
   const std::string what =
       fmt::format("{}{} on rank {} of {}", plugin::Call::of(call).describe(),
                   in_place ? " in place" : "", party.place.rank, party.place.world_size);
-  if (output && role.output) expect_exactly(what, output->read(what), *role.output);
+  if (output && role.output) expect_exactly(what, output->result(what), *role.output);
   for (std::size_t i = 0; i < inputs.size(); ++i)
-    expect_bytes(what + ", in an input", inputs[i].read(what).bytes, role.inputs[i].bytes);
+    expect_bytes(what + ", in an input", inputs[i].result(what).bytes, role.inputs[i].bytes);
 }
 
 // Each other rank sends to rank 0, and gets an answer.
@@ -196,7 +209,7 @@ std::string check_kind(const BarePlugin& plugin, int kind) {
   for (call.type = 0; call.type < plugin::kTypeCount; ++call.type) try_variants(party, call);
   call.type = LKS_F32;
   for (const int count :
-       {0, 1, 1032, 80'009}) {  // The last is several times what a transport moves at once.
+       {0, 1, kQueuedCount, 80'009}) {  // The last is several times what a transport moves at once.
     call.count = count;
     try_variants(party, call);
   }

@@ -67,6 +67,9 @@ std::string check_devices(const BarePlugin& plugin) {
     if (info.largest_allocation == 0 || info.largest_allocation > info.memory_bytes)
       fail("device {} has {} bytes, and {} as its largest allocation", index, info.memory_bytes,
            info.largest_allocation);
+    if (info.largest_allocation < (4U << 20U))
+      fail("the checks need allocations of 4 MiB, and device {} has none above {} bytes", index,
+           info.largest_allocation);
     if (!uuids.emplace(std::begin(info.uuid), std::end(info.uuid)).second)
       fail("device {} has the UUID of an earlier one", index);
     if (std::memcmp(info.uuid, describe_device(plugin, index).uuid, sizeof(info.uuid)) != 0)

@@ -24,6 +24,7 @@ void need_synchronous(const Party& party) {
 
 Refusal all_reduce(const Party& party, int count = 8) {
   const Fenced values(party.rig, Array::of(LKS_F32, Doubles(count)), false);
+  values.upload(party.stream());
   const lks_buffer buffer = values.buffer();
   lks_collective call{};
   call.kind = LKS_ALL_REDUCE;

@@ -14,10 +14,13 @@ class Fenced {
       : rig_(&rig),
         type_(array.type),
         start_(kFence + (is_shifted ? plugin::type_size(type_) : 0)),
-        size_(array.bytes.size()) {
-    Bytes whole(start_ + size_ + kFence, kFiller);
-    std::ranges::copy(array.bytes, &whole[start_]);
-    memory_ = rig.holding(rig.stream(), whole);
+        size_(array.bytes.size()),
+        memory_(rig.allocate(whole())),
+        before_(rig.allocate_staging(whole())),
+        after_(rig.allocate_staging(whole())) {
+    std::fill_n(before_.get(), whole(), kFiller);
+    std::fill_n(after_.get(), whole(), kFiller);
+    std::ranges::copy(array.bytes, before_.get() + start_);
   }
 
   // An empty buffer of a job may have no memory at all.
@@ -25,26 +28,38 @@ class Fenced {
     return size_ > 0 || start_ > kFence ? lks_buffer{memory_.get(), start_} : lks_buffer{};
   }
 
-  [[nodiscard]] Array read(std::string_view what) const {
-    const Bytes whole = rig_->read(rig_->stream(), {memory_.get(), 0}, start_ + size_ + kFence);
-    const std::span all(whole);
+  // Both only enqueue.
+  void upload(lks_stream* stream) const {
+    rig_->upload(stream, {memory_.get(), 0}, before_.get(), whole());
+  }
+  void download(lks_stream* stream) const {
+    rig_->download(stream, after_.get(), {memory_.get(), 0}, whole());
+  }
+
+  // What has been downloaded.
+  [[nodiscard]] Array result(std::string_view what) const {
+    const std::span all(after_.get(), whole());
     const auto is_intact = [](auto fence) {
       return std::ranges::count(fence, kFiller) == std::ssize(fence);
     };
     if (!is_intact(all.first(start_))) fail("{}: it writes before the start of the buffer", what);
     if (!is_intact(all.last(kFence))) fail("{}: it writes beyond the end of the buffer", what);
-    return {type_, {&whole[start_], &whole[start_ + size_]}};
+    return {type_, {&all[start_], &all[start_ + size_]}};
   }
 
  private:
   static constexpr std::size_t kFence = 256;
   static constexpr std::byte kFiller{0x7B};  // Huge in every type, so reading it shows as well.
 
+  [[nodiscard]] std::size_t whole() const { return start_ + size_ + kFence; }
+
   const Rig* rig_;
   lks_type type_;
   std::size_t start_;
   std::size_t size_;
   Owned<lks_memory> memory_;
+  Owned<std::byte> before_;
+  Owned<std::byte> after_;
 };
 
 }  // namespace lockstep::check

@@ -99,12 +99,13 @@ std::string check_copies(const BarePlugin& plugin) {
   for (const int role :
        {LKS_STREAM_COMPUTE, LKS_STREAM_UPLOAD, LKS_STREAM_DOWNLOAD, LKS_STREAM_COMMUNICATION}) {
     const auto stream = rig.create_stream(role);
-    for (const std::size_t size : {1, 7, 64, 4099, (3 << 20) + 5}) {
-      if (size > 4099 && role != LKS_STREAM_COMPUTE) continue;
+    for (const std::size_t size : {1, 7, 64, 4099, 300'005}) {
       copy_once(rig, stream.get(), size, 0, 0);
       copy_once(rig, stream.get(), size, 67, 2);
     }
   }
+  copy_once(rig, rig.stream(),
+            std::min<std::size_t>((16 << 20) + 1, rig.info.largest_allocation - 128), 0, 1);
   keep_apart(rig);
   return {};
 }

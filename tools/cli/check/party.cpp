@@ -42,10 +42,9 @@ Party::Party(const BarePlugin& plugin, int kind, double timeout_seconds)
 Refusal Party::attempt(lks_collective collective) const {
   collective.struct_size = sizeof(collective);
   lks_request* request = nullptr;
-  if (Refusal refusal = check::attempt("request_start", table_.request_start, communicator_.get(),
-                                       stream_.get(), &collective, &request))
-    return refusal;
-  Refusal refusal;
+  Refusal refusal = check::attempt("request_start", table_.request_start, communicator_.get(),
+                                   stream_.get(), &collective, &request);
+  const bool has_started = !refusal;
   for (std::int32_t state = LKS_REQUEST_WAITING; !refusal && state != LKS_REQUEST_DONE;) {
     refusal = check::attempt("request_test", table_.request_test, request, &state);
     if (refusal || (state != LKS_REQUEST_WAITING && state != LKS_REQUEST_ENQUEUED)) continue;
@@ -53,7 +52,7 @@ Refusal Party::attempt(lks_collective collective) const {
     table_.request_wait(request, 200'000);
   }
   entering("request_destroy");
-  table_.request_destroy(request);
+  if (has_started) table_.request_destroy(request);
   const Refusal late = rig.outcome_of(stream_.get());
   return refusal ? refusal : late;
 }

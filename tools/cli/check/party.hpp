@@ -19,6 +19,7 @@ class Party {
   [[nodiscard]] Refusal attempt(lks_collective collective) const;
   void run(const lks_collective& collective) const;
 
+  [[nodiscard]] lks_stream* stream() const { return stream_.get(); }
   void abort(const char* cause) const;
   void leave() { communicator_.reset(); }
 

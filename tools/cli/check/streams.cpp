@@ -1,12 +1,12 @@
 // The order of work: events, within a stream, between streams, and among threads.
 //
-// Work that comes too early shows only while earlier work is still running. So each check first
-// gives the stream a backlog, and repeats itself in case this thread was held up meanwhile.
+// Each check gives the stream a backlog, and repeats itself in case this thread was held up.
 #include <algorithm>
 #include <barrier>
 #include <cstring>
 #include <thread>
 
+#include "check/backlog.hpp"
 #include "check/checks.hpp"
 
 namespace lockstep::check {
@@ -14,25 +14,6 @@ namespace {
 
 constexpr int kRounds = 8;
 constexpr std::size_t kSmall = 4096;
-
-class Backlog {
- public:
-  explicit Backlog(const Rig& rig)
-      : rig_(rig),
-        size_(std::min<std::size_t>(4 << 20, rig.info.largest_allocation / 8)),
-        first_(rig.allocate(size_)),
-        second_(rig.allocate(size_)) {}
-
-  void add_to(lks_stream* stream) const {
-    for (int i = 0; i < 16; ++i) rig_.copy(stream, {second_.get(), 0}, {first_.get(), 0}, size_);
-  }
-
- private:
-  const Rig& rig_;
-  const std::size_t size_;
-  const Owned<lks_memory> first_;
-  const Owned<lks_memory> second_;
-};
 
 Owned<std::byte> staged(const Rig& rig, const Bytes& bytes) {
   auto staging = rig.allocate_staging(bytes.size());
@@ -63,6 +44,7 @@ std::string check_events(const BarePlugin& plugin) {
   const auto to = rig.allocate_staging(kSmall);
   const Backlog backlog(rig);
   rig.upload(rig.stream(), {memory.get(), 0}, from.get(), kSmall);
+  bool was_pending = false;
   for (int round = 0; round < kRounds; ++round) {
     std::memset(to.get(), 0, kSmall);
     backlog.add_to(rig.stream());
@@ -71,10 +53,16 @@ std::string check_events(const BarePlugin& plugin) {
       expect_no_latecomers(to.get(), wanted,
                            "the device lacks LKS_DEVICE_ASYNCHRONOUS and the call had returned");
     rig.record(rig.stream(), event.get());
+    std::int32_t complete = 0;
+    call("event_query", rig.backend.event_query, event.get(), &complete);
+    was_pending = was_pending || complete == 0;
     rig.await(event.get());
     expect_no_latecomers(to.get(), wanted, "an event fired early: it was complete");
   }
-  return {};
+  // No failure, since a fast device may keep up with the calls.
+  return was_pending || !rig.has(LKS_DEVICE_ASYNCHRONOUS)
+             ? ""
+             : "no event was ever pending: make sure that no call blocks";
 }
 
 std::string check_stream_order(const BarePlugin& plugin) {
@@ -100,27 +88,56 @@ std::string check_stream_order(const BarePlugin& plugin) {
   return {};
 }
 
+void expect_wait(const Rig& rig, const Backlog& backlog, lks_stream* earlier, lks_stream* later,
+                 int round) {
+  const auto event = rig.create_event();
+  const Bytes values = pattern(kSmall, round);
+  const auto source = rig.holding(earlier, values);
+  const auto memory = rig.holding(earlier, Bytes(kSmall));
+  const auto to = rig.allocate_staging(kSmall);
+  backlog.add_to(earlier);
+  rig.copy(earlier, {memory.get(), 0}, {source.get(), 0}, kSmall);
+  rig.record(earlier, event.get());
+  call("stream_wait", rig.backend.stream_wait, later, event.get());
+  rig.download(later, to.get(), {memory.get(), 0}, kSmall);
+  rig.finish(later);
+  expect_bytes(
+      fmt::format("a stream of role {} ran ahead of the event that it was to wait for", round % 4),
+      {to.get(), kSmall}, values);
+  rig.await(event.get());
+}
+
+// If the wait were for the second recording, each stream would wait for the other.
+void record_again(const Rig& rig, const Backlog& backlog, lks_stream* first, lks_stream* second) {
+  const auto reused = rig.create_event();
+  const auto other = rig.create_event();
+  rig.record(first, reused.get());
+  rig.await(reused.get());
+  backlog.add_to(second);
+  call("stream_wait", rig.backend.stream_wait, second, reused.get());
+  rig.record(second, other.get());
+  call("stream_wait", rig.backend.stream_wait, first, other.get());
+  rig.record(first, reused.get());
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(10);
+  for (std::int32_t complete = 0; complete == 0; std::this_thread::yield()) {
+    if (std::chrono::steady_clock::now() > deadline)
+      fail("a stream waits for a recording of the event that came after stream_wait");
+    call("event_query", rig.backend.event_query, reused.get(), &complete);
+  }
+  rig.await(other.get());
+}
+
 std::string check_stream_wait(const BarePlugin& plugin) {
   const Rig rig(plugin);
   const Backlog backlog(rig);
-  const auto later = rig.create_stream(LKS_STREAM_DOWNLOAD);
-  const auto event = rig.create_event();
-  const auto memory = rig.holding(rig.stream(), Bytes(kSmall));
-  const auto to = rig.allocate_staging(kSmall);
-  for (int round = 0; round < kRounds; ++round) {
-    const Bytes values = pattern(kSmall, round);
-    const auto source = rig.holding(rig.stream(), values);
-    backlog.add_to(rig.stream());
-    rig.copy(rig.stream(), {memory.get(), 0}, {source.get(), 0}, kSmall);
-    rig.record(rig.stream(), event.get());
-    if (round == 0) rig.await(event.get());  // Waiting for a complete event must work too.
-    call("stream_wait", rig.backend.stream_wait, later.get(), event.get());
-    rig.download(later.get(), to.get(), {memory.get(), 0}, kSmall);
-    rig.finish(later.get());
-    expect_bytes("a stream ran ahead of the event that it was to wait for", {to.get(), kSmall},
-                 values);
-    rig.await(event.get());
+  const std::array streams{rig.create_stream(0), rig.create_stream(1), rig.create_stream(2),
+                           rig.create_stream(3)};
+  for (int round = 0; round < 24; ++round) {  // Each role waits for each other, twice.
+    expect_wait(rig, backlog, streams.at((round + 1 + round / 4 % 3) % 4).get(),
+                streams.at(round % 4).get(), round);
   }
+  for (int round = 0; round < 4; ++round)
+    record_again(rig, backlog, streams.at(round).get(), streams.at((round + 1) % 4).get());
   return {};
 }
 

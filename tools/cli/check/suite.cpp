@@ -60,12 +60,12 @@ void read_verdicts(Result& result, const plugin::detail::ChildResult& child, int
       result.status = line.substr(kVerdictMark.size(), space - kVerdictMark.size());
       result.reason = line.substr(std::min(space, line.size() - 1) + 1);
       ++verdicts;
-    } else if (!line.empty() && (noise.empty() || !line.starts_with("lockstep: "))) {
+    } else if (!line.empty() && !line.starts_with("lockstep: rank")) {
       noise = ", saying: " + line.substr(0, 300);
     }
   }
   if (result.status == kFail) {
-    if (result.reason.starts_with("it crashes")) result.reason += noise;
+    result.reason += noise;
   } else if (verdicts < processes || child.timed_out || child.signal != 0 || child.status != 0) {
     result.status = kFail;
     result.reason = child.timed_out ? "it hangs"
@@ -105,8 +105,14 @@ int ranks_for(const Json& plugin, int most) {
 
 void run_suite(const SuiteOptions& options, const std::function<void(const Result&)>& show) {
   Checks checks = all_checks(options.file);
+  const Json plugin =
+      Json::parse(detail::probe_plugin(options.file, detail::WrongSettings::are_thrown));
+  for (const Json& operation : plugin.value("operations", Json::array())) {
+    const std::string name = operation.at("name");
+    if (std::ranges::count(checks, name, &Check::name) == 0)
+      checks.push_back(own_operation_check(name));
+  }
   keep_only(checks, options.only);
-  const Json plugin = Json::parse(detail::probe_plugin(options.file));
 
   std::map<std::string, std::string>
       obstacles;  // By check: the first that failed on the way to it.
@@ -125,23 +131,16 @@ void run_suite(const SuiteOptions& options, const std::function<void(const Resul
     }
     show(result);
   }
-
-  for (const Json& operation : plugin.value("operations", Json::array())) {
-    const std::string name = operation.at("name");
-    if (name.starts_with(options.only) && std::ranges::count(checks, name, &Check::name) == 0)
-      show({name, "", std::string(kNotSupported), "there is no reference for it"});
-  }
 }
 
 int run_here(const SuiteOptions& options, const std::string& name) {
   const Checks checks = all_checks(options.file);
-  const auto check = std::ranges::find(checks, name, &Check::name);
-  if (check == checks.end())
-    throw Error(ErrorCode::invalid_setting, fmt::format("there is no check named \"{}\"", name));
+  const auto found = std::ranges::find(checks, name, &Check::name);
+  const Check check = found != checks.end() ? *found : own_operation_check(name);
   watch(std::chrono::seconds(options.timeout));
   try {
     const BarePlugin plugin(options.file);
-    report(kPass, check->run(plugin));
+    report(kPass, check.run(plugin));
   } catch (const std::exception& error) {
     fail("{}", error.what());
   }

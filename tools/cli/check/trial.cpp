@@ -3,6 +3,7 @@
 #include <sstream>
 #include <thread>
 
+#include "check/backlog.hpp"
 #include "check/checks.hpp"
 #include "check/fenced.hpp"
 
@@ -59,7 +60,8 @@ struct Trial::Manner {
   const char* name = "";
   std::byte garbage{0xFF};  // What an output holds beforehand: at first, NaNs.
   bool is_shifted = false;
-  std::size_t alias = 0;  // The input that the first argument is, unless 0.
+  bool is_queued = false;  // With no wait from the uploads to the downloads.
+  std::size_t alias = 0;   // The input that the first argument is, unless 0.
 };
 
 struct Trial::Result {
@@ -73,8 +75,8 @@ Trial::Trial(Rig& rig, const lks_operation& operation, const char* signature, lk
       operation_(operation),
       signature_(plugin::parse_signature(signature).value_or(plugin::Signature{})) {
   std::istringstream words(signature);
-  for (std::string kind, name; words >> kind >> name;)
-    names_.push_back(name.substr(0, name.find(',')));
+  for (std::string argument; std::getline(words, argument, ',');)
+    names_.push_back(argument.substr(argument.rfind(' ') + 1));
 }
 
 std::string Trial::describe(const Arguments& arguments, const Manner& manner) const {
@@ -105,9 +107,21 @@ Trial::Result Trial::run(const Arguments& arguments, const Manner& manner) const
     buffers[0].swap(buffers[manner.alias]);
   }
 
+  const auto each = [&](void (Fenced::*transfer)(lks_stream*) const) {
+    for (const std::optional<Fenced>& buffer : buffers) {
+      if (buffer) ((*buffer).*transfer)(rig_.stream());
+    }
+  };
+  std::optional<Backlog> backlog;
+  if (manner.is_queued) backlog.emplace(rig_).add_to(rig_.stream());
+  each(&Fenced::upload);
+  if (!manner.is_queued) rig_.finish(rig_.stream());
   const lks_call call{sizeof(lks_call), type, values.data(), operation_.data};
   Result result{std::vector<Array>(arguments.size()),
                 attempt(operation_.name, operation_.run, rig_.stream(), &call)};
+  if (const Refusal late = manner.is_queued ? Refusal() : rig_.outcome_of(rig_.stream()))
+    result.refusal = late;
+  each(&Fenced::download);
   if (const Refusal late = rig_.outcome_of(rig_.stream())) result.refusal = late;
   if (result.refusal && result.refusal->device_lost != 0)
     fail("{}: the device is lost: {}", describe(arguments, manner), result.refusal->text());
@@ -115,7 +129,7 @@ Trial::Result Trial::run(const Arguments& arguments, const Manner& manner) const
     const std::optional<Fenced>& buffer = buffers[i];
     if (!buffer) continue;
     const std::string what = describe(arguments, manner) + ": " + names_[i];
-    result.buffers[i] = buffer->read(what);
+    result.buffers[i] = buffer->result(what);
     if (signature_.kinds.at(i) == ArgumentKind::read)
       expect_bytes(what + ", which it may only read", result.buffers[i].bytes,
                    arguments[i].before.bytes);
@@ -155,6 +169,9 @@ void Trial::expect(const Arguments& arguments, std::initializer_list<std::size_t
   if (!rig_.has(LKS_DEVICE_ASYNCHRONOUS)) {
     const std::jthread beside(repeat, ", on two threads at once");
     repeat(", on two threads at once");
+  } else if (!first[0].bytes.empty() && queued_++ < 3) {
+    std::ignore = run_and_judge(
+        arguments, {.name = ", out of order with its stream's copies", .is_queued = true});
   }
   std::ignore = run_and_judge(arguments, {.name = ", aligned to one element", .is_shifted = true});
   for (const std::size_t alias : in_place)
@@ -168,6 +185,45 @@ void Trial::expect_refusal(const Arguments& arguments) const {
   if (refusal->code != LKS_INVALID_ARGUMENT)
     fail("{}: the status is {}, not LKS_INVALID_ARGUMENT: {}", describe(arguments, manner),
          refusal->code, refusal->text());
+}
+
+void Trial::expect_repetition() const {
+  const Array values = Array::of(type, noise(type, 1 << 16, 1, 3));
+  Arguments arguments;
+  for (std::size_t i = 0; i < signature_.size; ++i) {
+    const ArgumentKind kind = signature_.kinds.at(i);
+    arguments.push_back(kind == ArgumentKind::integer ? Argument(3)
+                        : kind == ArgumentKind::real  ? Argument(0.5)
+                                                      : updated(values, values));
+  }
+  rig_.scatters_loops = true;
+  const Result first = run(arguments, {});
+  if (first.refusal && first.refusal->code == LKS_INVALID_ARGUMENT)
+    conclude(kNotSupported,
+             "it has no reference, and refuses made-up arguments: " + first.refusal->text());
+  if (first.refusal) fail("{}: {}", describe(arguments, {}), first.refusal->text());
+  const Result second = run(arguments, {.is_queued = true});
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    if (first.buffers[i].bytes != second.buffers[i].bytes)
+      fail("{}: {} has other bits when it is run again behind other work", describe(arguments, {}),
+           names_[i]);
+  }
+}
+
+Check own_operation_check(const std::string& name) {
+  const auto run = [name](const BarePlugin& plugin) -> std::string {
+    const auto entry = std::ranges::find(plugin.tables.operations, name, &lks_operation::name);
+    if (entry == plugin.tables.operations.end())
+      fail("there is no check or operation named \"{}\"", name);
+    Rig rig(plugin);
+    for (lks_type type = 0; type < plugin::kTypeCount; ++type) {
+      if ((entry->types & LKS_BIT(type)) != 0)
+        Trial(rig, *entry, entry->signature, type).expect_repetition();
+    }
+    return "it has no reference, so it was only run twice";
+  };
+  return {name, "It stays within its buffers, and gives the same bits each time", "stream_order",
+          run};
 }
 
 Checks operation_checks() {

@@ -43,6 +43,9 @@ class Trial {
   // It must report LKS_INVALID_ARGUMENT, once, and stay within its buffers.
   void expect_refusal(const Arguments& arguments) const;
 
+  // For an operation with no reference: it must give the same bits twice, on made-up arguments.
+  void expect_repetition() const;
+
   const lks_type type;
 
  private:
@@ -58,6 +61,7 @@ class Trial {
   const lks_operation& operation_;
   const plugin::Signature signature_;
   std::vector<std::string> names_;
+  mutable int queued_ = 0;  // A backlog takes time, so only the first few calls get one.
 };
 
 // A standard operation, and the calls that try it.

@@ -9,7 +9,7 @@
 namespace lockstep::check {
 
 // A line of the child's output that starts with this goes on with a status, a space and a reason.
-inline constexpr std::string_view kVerdictMark = "lockstep-verdict ";
+inline constexpr std::string_view kVerdictMark = "lockstep check: ";
 inline constexpr std::string_view kPass = "pass";
 inline constexpr std::string_view kFail = "fail";
 inline constexpr std::string_view kNotSupported = "not-supported";

@@ -59,6 +59,17 @@ template <class T>
   return *static_cast<const T*>(attachment(runtime, maker));
 }
 
+// Where the Env's seed has come from.
+struct Seeding {
+  std::optional<std::uint64_t> setting;  // Unless it was left at its default.
+  bool is_drawn = false;
+  bool is_per_rank = false;  // Of the default stream.
+};
+[[nodiscard]] const Seeding& seeding_of(const Runtime& runtime) noexcept;
+
+// Replaces the seed, and restarts the default stream. No other thread may be using either.
+void reseed(const Runtime& runtime, std::uint64_t seed, bool is_drawn, bool is_per_rank);
+
 // The numbers of the processors that this process may run on.
 [[nodiscard]] std::vector<int> allowed_processors();
 

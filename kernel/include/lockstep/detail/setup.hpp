@@ -43,6 +43,9 @@ struct Setting {
 // The value in its usual form. Throws ErrorCode::invalid_setting unless an Env would take it.
 [[nodiscard]] Setting checked_setting(const std::string& key, const std::string& value);
 
+// Throws ErrorCode::invalid_setting unless it is one of the kernel's.
+void check_setting_exists(const std::string& key);
+
 // The variable or file that a key's value comes from, if any does.
 [[nodiscard]] std::optional<std::string> source_of(const std::string& key);
 
@@ -51,12 +54,16 @@ struct PluginFile {
   std::vector<std::filesystem::path> shadowed;  // Of the same name, in later folders.
 };
 
+// It warns of a folder in `plugin_path` that does not exist.
 [[nodiscard]] std::map<std::string, PluginFile> installed_plugins();
+
+// The NAME in a plugin file's name.
+[[nodiscard]] std::string backend_in(const std::filesystem::path& file);
 
 // Throws ErrorCode::invalid_setting, with the installed ones, if there is none of this name.
 [[nodiscard]] std::filesystem::path plugin_named(const std::string& name);
 
-// A plugin that is loaded into this process, and a host for it that has no Env: it logs nothing and
+// A plugin that is loaded into this process, and a host for it that has no Env: it logs plainly and
 // runs loops on the caller. The options and the device follow the settings.
 class BarePlugin {
  public:
@@ -72,8 +79,11 @@ class BarePlugin {
   std::map<std::string, std::string, std::less<>> options_;
 };
 
+enum class WrongSettings : std::uint8_t { are_reported, are_thrown };
+
 // Loads the plugin in a child process, with a deadline, and describes it as a JSON object.
 // docs/plugins.md has its members.
-[[nodiscard]] std::string probe_plugin(const std::filesystem::path& file);
+[[nodiscard]] std::string probe_plugin(const std::filesystem::path& file,
+                                       WrongSettings wrong = WrongSettings::are_reported);
 
 }  // namespace lockstep::detail

@@ -68,6 +68,9 @@ class Communicator {
   // tensor for each of shards_held(shards), in order. y may be one of them.
   Tensor shard_sum(std::span<const Tensor> held, int shards, Into y = {}) const;
 
+  // Fails the pending and all later calls on every rank, with this cause. Any thread may call it.
+  void abort(const std::string& cause) const noexcept;
+
  private:
   friend Communicator join(const Runtime& runtime);
 

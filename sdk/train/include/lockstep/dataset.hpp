@@ -1,16 +1,34 @@
 // Where samples come from.
 #pragma once
 
+#include <any>
 #include <cstdint>
+#include <vector>
 
+#include <lockstep/random.hpp>
 #include <lockstep/tensor.hpp>
 
 namespace lockstep {
 
-// Each has one row for each sample.
+// Each tensor has one row for each sample, or is left out.
 struct Batch {
   Tensor inputs;
-  Tensor targets;
+  Tensor targets{};
+  std::any extra{};  // Whatever else the model needs.
+};
+
+// The samples that a dataset is asked for.
+struct Samples {
+  std::vector<std::int64_t> indices;
+  Tensor on_device;  // The same, as i64.
+  RandomStream epoch{0, ""};
+
+  [[nodiscard]] const Runtime& runtime() const { return on_device.runtime(); }
+
+  // For one sample's augmentation: it follows from the seed, the epoch and the index. Use no other.
+  [[nodiscard]] RandomStream random(std::int64_t index) const {
+    return epoch.derive("sample", index);
+  }
 };
 
 // Every rank has the whole dataset.
@@ -20,19 +38,23 @@ class Dataset {
 
   [[nodiscard]] virtual std::int64_t size() const = 0;
 
-  // The samples at these i64 indices. It should submit its work, and not wait for it. `epoch`
-  // follows from the seed and the epoch: draw on epoch.derive(purpose, sample), and nothing else.
-  [[nodiscard]] virtual Batch fetch(const Tensor& indices, const RandomStream& epoch) const = 0;
+  // It may block, and is called ahead of time on a loader's thread.
+  [[nodiscard]] virtual Batch fetch(const Samples& samples) const = 0;
+
+  // Whether fetch only submits instructions, so that such a thread would gain nothing.
+  [[nodiscard]] virtual bool only_submits() const { return false; }
 };
 
 // Samples that lie on the device. Inputs may be stored in any type, such as u8 for pixels: a batch
 // gets them as f32, times `factor`.
 class TensorDataset final : public Dataset {
  public:
+  explicit TensorDataset(const Tensor& inputs) : TensorDataset(inputs, {}) {}
   TensorDataset(Tensor inputs, Tensor targets, double factor = 1);
 
   [[nodiscard]] std::int64_t size() const override { return inputs_.shape()[0]; }
-  [[nodiscard]] Batch fetch(const Tensor& indices, const RandomStream& epoch) const override;
+  [[nodiscard]] Batch fetch(const Samples& samples) const override;
+  [[nodiscard]] bool only_submits() const override { return true; }
 
  private:
   Tensor inputs_;

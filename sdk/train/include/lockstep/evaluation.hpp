@@ -1,28 +1,39 @@
-// Measures a model on a dataset.
+// Measures a model on a dataset, or gathers its predictions.
 #pragma once
 
-#include <cstdint>
-#include <optional>
+#include <memory>
+#include <string>
+#include <vector>
 
-#include <lockstep/communicator.hpp>
-#include <lockstep/model.hpp>
+#include <lockstep/metrics.hpp>
 
 namespace lockstep {
 
-// How samples are grouped. Both numbers affect the bits of a result; the number of ranks does not.
-struct Batching {
-  std::int64_t batch = 128;  // Samples in a step, over all ranks.
-  int shards = 4;            // The most ranks that the job may ever have.
-};
-
 struct Evaluation {
   std::int64_t samples = 0;
-  double loss = 0;                 // The mean.
-  std::optional<double> accuracy;  // If the model makes predictions.
+  Metrics metrics{};
+  Tensor predictions{};  // In the mode predict: a row for each sample, by rising index.
 };
 
-// Called by all ranks together, which get the same result. Each sample counts exactly once.
+// What to measure.
+struct Evaluator {
+  DataLoader data;
+  std::string name{};  // Unless it is empty, each metric is called NAME/METRIC.
+  Mode mode = Mode::validate;
+
+  // Besides "loss". With none, there is "accuracy" where the model predicts i64 labels.
+  std::vector<std::shared_ptr<const Metric>> metrics{};
+};
+
+struct EvaluationOptions {
+  int shards = 4;
+  Type precision = Type::f32;
+  std::int64_t most_batches = kNoLimit;
+};
+
+// All ranks call this together, and get the same result. Each sample counts exactly once.
 [[nodiscard]] Evaluation evaluate(const Communicator& world, const Model& model,
-                                  const Dataset& data, const Batching& batching = {});
+                                  const Evaluator& evaluator,
+                                  const EvaluationOptions& options = {});
 
 }  // namespace lockstep

@@ -94,7 +94,7 @@ class Sequential final : public Layer {
 };
 
 // A network whose outputs are the logits of classes, with cross-entropy as its loss. The targets
-// are i64 labels.
+// are i64 labels, and so are its predictions.
 class Classifier final : public Model {
  public:
   explicit Classifier(Sequential network) : network_(std::move(network)) {}

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <lockstep/arithmetic.hpp>
+#include <lockstep/checkpoints.hpp>
 #include <lockstep/communicator.hpp>
 #include <lockstep/config.hpp>
 #include <lockstep/creation.hpp>
@@ -9,6 +10,10 @@
 #include <lockstep/health.hpp>
 #include <lockstep/layers.hpp>
 #include <lockstep/learning.hpp>
+#include <lockstep/monitoring.hpp>
 #include <lockstep/operation.hpp>
+#include <lockstep/reporting.hpp>
 #include <lockstep/safetensors.hpp>
+#include <lockstep/seeding.hpp>
 #include <lockstep/trainer.hpp>
+#include <lockstep/tuning.hpp>

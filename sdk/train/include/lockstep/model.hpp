@@ -7,21 +7,23 @@
 #include <lockstep/dataset.hpp>
 #include <lockstep/parameters.hpp>
 #include <lockstep/random.hpp>
+#include <lockstep/state.hpp>
 
 namespace lockstep {
 
-enum class Mode : std::uint8_t { train, validate };
+enum class Mode : std::uint8_t { train, validate, test, predict };
 
 // One shard's way through a model.
 struct Pass {
   Mode mode;
-  RandomStream random;  // It follows from the seed, the batch and the shard. Use no other.
+  RandomStream random;         // It follows from the seed, the batch and the shard. Use no other.
+  Type precision = Type::f32;  // What the inputs of a matmul should be cast to.
 };
 
 struct Outputs {
-  Tensor losses;         // f32, one for each sample.
-  Tensor predictions{};  // If set in validation: i64, to be compared with the targets.
-  std::any saved{};      // What backward needs.
+  Tensor losses;         // f32, one for each sample. Only training needs them.
+  Tensor predictions{};  // One row for each sample. Only predicting needs them.
+  std::any saved{};      // What backward, or a metric, needs.
 };
 
 // A model keeps no state of a shard, and knows nothing of ranks. No shard that it gets is empty.
@@ -34,6 +36,10 @@ class Model {
 
   // Adds the gradients of `factor` times the sum of the losses.
   virtual void backward(const Outputs& outputs, double factor, Gradients& gradients) const = 0;
+
+  // What a checkpoint should hold besides the parameters. It must be the same on every rank.
+  [[nodiscard]] virtual State save() const { return {}; }
+  virtual void load(const State& /*saved*/) {}
 };
 
 }  // namespace lockstep

@@ -15,6 +15,10 @@ using Parameters = std::map<std::string, Tensor>;
 // Adds `more` to `parameters`. A name may come twice only for the very same tensor.
 void merge(Parameters& parameters, const Parameters& more);
 
+// Copies values, which may be on any Env, into the parameters. If a name, shape or type differs, it
+// throws and changes nothing.
+void assign(const Parameters& parameters, const Parameters& values);
+
 class Gradients {
  public:
   explicit Gradients(const Parameters& parameters);

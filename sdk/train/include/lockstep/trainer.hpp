@@ -1,84 +1,135 @@
-// Trains a model on any number of ranks, to the same bits.
+// Trains a model on any number of ranks, and across any crash, to the same bits.
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <functional>
+#include <memory>
 #include <optional>
-#include <string>
 #include <vector>
 
-#include <lockstep/evaluation.hpp>
-#include <lockstep/events.hpp>
-#include <lockstep/optimizers.hpp>
+#include <lockstep/callback.hpp>
+#include <lockstep/gradient_scaler.hpp>
 
 namespace lockstep {
+
+namespace detail {
+class Training;
+}  // namespace detail
 
 // What rank 0 writes to standard output. `automatic` is a bar on a terminal, and else a log.
 enum class ProgressStyle : std::uint8_t { automatic, bar, log, json, none };
 
-// In the order in which they first fire, on every rank.
-enum class TrainEvent : std::uint8_t {
-  train_begin,
-  train_epoch_begin,
-  train_batch_begin,
-  train_batch_end,
-  train_epoch_end,
-  evaluate_begin,
-  evaluate_end,
-  train_end
+// With a folder, fit() resumes from it, and also saves at its end and when it is suspended.
+struct CheckpointOptions {
+  std::filesystem::path folder{};
+  std::int64_t every_steps = 0;  // 0 for never, like the next.
+  std::int64_t every_epochs = 1;
+  std::int64_t keep_last = 2;
+  std::int64_t keep_best = 0;  // After evaluations, by the monitor.
+  Monitor monitor{};
+  bool on_exception = false;  // It costs a wait for the device in each step.
 };
 
 struct TrainOptions {
   std::int64_t epochs = 1;
-  Batching batching{};
-  const Dataset* validation = nullptr;  // Evaluated after each epoch, or once if there is none.
+  std::int64_t most_steps = kNoLimit;  // A step is one global batch.
+  int shards = 4;                      // The most ranks that the job may ever have.
+  std::int64_t accumulate = 1;         // Steps for each update by the optimisers.
+
+  Type precision = Type::f32;             // Or f16 or bf16, for the inputs of each matmul.
+  std::optional<ScalerOptions> scaler{};  // By default, it is enabled for f16 alone.
+
+  std::vector<Evaluator> validation{};
+  std::int64_t evaluate_every = 0;  // Steps, or 0 for after each epoch.
+  std::int64_t sanity_batches = 2;
+
+  CheckpointOptions checkpoints{};
+  std::vector<NamedHook> functions{};
+  std::vector<std::shared_ptr<Callback>> callbacks{};
   ProgressStyle progress = ProgressStyle::automatic;
 };
 
-// How far a trainer has come.
+enum class TrainOutcome : std::uint8_t { none, finished, suspended, failed };
+
+// How far a trainer has come. Counts are of what is finished, since the very start.
 struct TrainState {
-  std::int64_t epochs = 0;  // Finished ones, like steps.
+  std::int64_t epochs = 0;
   std::int64_t steps = 0;
-  std::int64_t steps_per_epoch = 0;
-  Tensor loss;            // The mean of the latest batch. Reading it waits for the device.
-  double epoch_loss = 0;  // The mean of the latest epoch.
+  std::int64_t samples = 0;
+  std::int64_t updates = 0;          // By the optimisers.
+  std::int64_t skipped_updates = 0;  // Because of an overflow.
+  std::int64_t steps_in_epoch = 0;
+  std::int64_t steps_per_epoch = 0;  // With a batch sampler, 0 until the first fetch.
+  std::int64_t resumed_from_step = 0;
+
+  Tensor loss;      // The mean of the latest batch. Reading it waits for the device.
+  Metrics metrics;  // The latest of each, and "train_loss", the mean of the latest epoch.
+  std::int64_t evaluated = 0;  // Samples in the latest evaluation.
   std::vector<double> epoch_seconds;
-  std::optional<Evaluation> evaluation;  // The latest.
+
+  TrainOutcome outcome = TrainOutcome::none;  // Set before train_end.
 };
 
-// The model, the optimiser and the datasets must outlive it. One thread at a time.
+// One optimiser, or several in braces.
+struct Optimizers : std::vector<std::reference_wrapper<Optimizer>> {
+  using vector::vector;
+  Optimizers(Optimizer& only) : vector{only} {}  // NOLINT(google-explicit-constructor)
+};
+
+// The model, the optimisers and the datasets must outlive it. One thread at a time, but for stop
+// and suspend.
 class Trainer {
  public:
-  Trainer(Communicator world, const Model& model, Optimizer& optimizer, const Dataset& data,
-          const TrainOptions& options = {});
+  Trainer(Communicator world, Model& model, const Optimizers& optimizers, DataLoader data,
+          TrainOptions options = {});
+  Trainer(const Trainer&) = delete;
+  Trainer& operator=(const Trainer&) = delete;
+  ~Trainer();
 
-  // If the function throws, fit() ends with an error that gives its name.
-  void on(TrainEvent event, std::string name, std::function<void(const Trainer&)> function,
-          Filter filter = {});
+  // Adds a callback, which runs after those of the options.
+  void on(TrainEvent event, std::string name, TrainFunction function, TrainFilter filter = {});
 
-  // Called by all ranks together, once. Starts from rank 0's parameters.
-  const TrainState& fit();
+  // All ranks call this together, once. It starts from the newest checkpoint, or else from rank 0's
+  // parameters. If it throws on one rank, the communicator fails on all.
+  TrainState fit();
 
-  [[nodiscard]] const TrainState& state() const noexcept { return state_; }
-  [[nodiscard]] const TrainOptions& options() const noexcept { return options_; }
-  [[nodiscard]] const Communicator& world() const noexcept { return world_; }
+  // Each takes effect after the current batch or evaluation, or a few batches later if not all
+  // ranks ask. After stop, the job is finished for good. After suspend, fit() saves, and throws
+  // ErrorCode::stopped, and a later job goes on.
+  void stop() noexcept;
+  void suspend();
+
+  // Saves a checkpoint after the current batch or evaluation. All ranks must ask.
+  void request_checkpoint();
+
+  [[nodiscard]] const TrainState& state() const noexcept;
+  [[nodiscard]] const TrainOptions& options() const noexcept;
+  [[nodiscard]] const Communicator& world() const noexcept;
+  [[nodiscard]] Model& model() const noexcept;
+  [[nodiscard]] std::span<Optimizer* const> optimizers() const noexcept;
+  [[nodiscard]] const GradientScaler& scaler() const noexcept;
+
+  // How often the event has fired, the current time included.
+  [[nodiscard]] std::uint64_t calls(TrainEvent event) const;
+
+  // The steps that the job will have had at its end, if every epoch is like the current one.
+  [[nodiscard]] std::int64_t planned_steps() const noexcept;
+
+  // From before_optimizers_step to before_zero_grad: the mean gradients, summed over all ranks and
+  // unscaled. They may be written, on all ranks alike.
+  [[nodiscard]] const Parameters& gradients();
+
+  // All ranks call this together. It adds its results to the state's metrics, and fires no event.
+  Evaluation evaluate(const Evaluator& evaluator);
+
+  // The parameters as safetensors. All ranks call these together, and rank 0 alone uses the file.
+  void save_model(const std::filesystem::path& path);
+  void load_model(const std::filesystem::path& path);
+  void load_model(const Parameters& values);
 
  private:
-  struct Workspace;
-
-  void run_epoch(Workspace& workspace);
-  void run_step(Workspace& workspace, const Tensor& indices);
-  void run_evaluation();
-  void emit(TrainEvent event);
-
-  Communicator world_;
-  const Model& model_;
-  Optimizer& optimizer_;
-  const Dataset& data_;
-  TrainOptions options_;
-  TrainState state_;
-  Events events_;
-  bool has_begun_ = false;
+  std::unique_ptr<detail::Training> training_;
 };
 
 }  // namespace lockstep

@@ -81,8 +81,12 @@ void add_bias(const Trial& trial) {
 
 void multiply_matrices(const Trial& trial, int64_t m, int64_t n, int64_t k, bool flip_a,
                        bool flip_b) {
-  const Doubles a = noise(trial.type, m * k, 1);
-  const Doubles b = noise(trial.type, k * n, 2);
+  Doubles a = noise(trial.type, m * k, 1);
+  Doubles b = noise(trial.type, k * n, 2);
+  if (k == 19) {  // An overflow must reach the result, even through a zero.
+    a.front() = b.back() = 0;
+    a.back() = b.front() = kInfinity;
+  }
   const double bound = static_cast<double>(k + 1) * (trial.type == LKS_F32 ? 0x1p-23 : 0x1p-22);
   Doubles c(m * n);
   Doubles tolerances(m * n);

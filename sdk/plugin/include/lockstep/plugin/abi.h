@@ -212,7 +212,8 @@ typedef struct lks_backend {
   lks_status (*stream_record)(lks_stream* stream, lks_event* event, lks_error* error);
 
   /* Holds back the stream's later work until the event's latest recording is complete, without
-   * involving the host. The event has been recorded. [stream] [prompt] */
+   * involving the host. That is the latest at the time of this call: the host may record the event
+   * again before the stream has come this far. The event has been recorded. [stream] [prompt] */
   lks_status (*stream_wait)(lks_stream* stream, lks_event* event, lks_error* error);
 
   /* Sets *complete to 0 or 1. Fails if the device is lost, or if work between this event and the

@@ -11,6 +11,7 @@
 
 #include "atomic_file.hpp"
 #include "checks.hpp"
+#include "tensor_file.hpp"
 
 namespace lockstep {
 namespace {
@@ -45,8 +46,7 @@ std::string header_of(std::span<const Entry> entries) {
 
 }  // namespace
 
-void save_safetensors(const std::filesystem::path& path,
-                      const std::map<std::string, Tensor>& tensors) {
+void detail::write_tensors(const NamedTensors& tensors, const ByteSink& sink) {
   // The widest types go first, so that every tensor is aligned with no gap before it.
   std::vector<Entry> entries(tensors.begin(), tensors.end());
   std::ranges::stable_sort(entries, std::greater(),
@@ -55,21 +55,15 @@ void save_safetensors(const std::filesystem::path& path,
   const std::uint64_t header_size = header.size();
   for (const auto& [name, tensor] : entries) tensor.wait();
 
+  sink(std::as_bytes(std::span(&header_size, 1)));
+  sink(std::as_bytes(std::span(header)));
+  for (const auto& [name, tensor] : entries) read_in_pieces(tensor.buffer(), sink);
+}
+
+void save_safetensors(const std::filesystem::path& path,
+                      const std::map<std::string, Tensor>& tensors) {
   detail::AtomicFile file(path);
-  file.write(std::as_bytes(std::span(&header_size, 1)));
-  file.write(std::as_bytes(std::span(header)));
-  for (const auto& [name, tensor] : entries) {
-    const Use use = reads(tensor.buffer());
-    std::exception_ptr failure;  // The file's own, which is no instruction's fault.
-    detail::await(tensor.runtime(), {&use, 1}, [&](const detail::Context& context) {
-      try {
-        file.write({context.bindings[0].host, context.bindings[0].size});
-      } catch (...) {
-        failure = std::current_exception();
-      }
-    });
-    if (failure) std::rethrow_exception(failure);
-  }
+  detail::write_tensors(tensors, [&](std::span<const std::byte> bytes) { file.write(bytes); });
   file.commit();
 }
 

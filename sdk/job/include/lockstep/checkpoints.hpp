@@ -1,0 +1,63 @@
+// A folder of checkpoints, each of which is there whole or not at all.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include <lockstep/communicator.hpp>
+#include <lockstep/state.hpp>
+
+namespace lockstep {
+
+struct CheckpointInfo {
+  std::filesystem::path path;
+  std::int64_t step = 0;
+  std::optional<double> score{};
+};
+
+struct Checkpoint : CheckpointInfo {
+  State state{};
+};
+
+// Which checkpoints stay after a save.
+struct Retention {
+  std::int64_t last = 2;
+  std::int64_t best = 0;  // Besides those: the ones with the highest scores.
+};
+
+// Rank 0 alone touches the folder. One thread at a time.
+class CheckpointStore {
+ public:
+  // All ranks call this together. It makes the folder and locks it, or throws if another live job
+  // or store has.
+  CheckpointStore(Communicator world, const std::filesystem::path& folder,
+                  Retention retention = {});
+  CheckpointStore(CheckpointStore&&) noexcept;
+  CheckpointStore& operator=(CheckpointStore&&) noexcept;
+  ~CheckpointStore();
+
+  // All ranks call this together, and get the newest checkpoint that is whole, or nothing if there
+  // are none. A damaged one is logged. Throws if all are damaged.
+  [[nodiscard]] std::optional<Checkpoint> load_latest();
+
+  // On rank 0, waits for the state's tensors and writes it. Older checkpoints go only once it is on
+  // the disk. On other ranks this does nothing.
+  void save(std::int64_t step, const State& state, std::optional<double> score = {});
+
+ private:
+  class Folder;
+
+  Communicator world_;
+  std::filesystem::path path_;
+  std::unique_ptr<Folder> folder_;  // On rank 0.
+};
+
+// These two need neither a job nor the lock. The list goes from the oldest to the newest, and
+// leaves out any whose JSON is damaged.
+[[nodiscard]] std::vector<CheckpointInfo> list_checkpoints(const std::filesystem::path& folder);
+[[nodiscard]] Checkpoint load_checkpoint(const Runtime& runtime, const std::filesystem::path& path);
+
+}  // namespace lockstep

@@ -1,0 +1,91 @@
+// Takes a dataset through its epochs, in batches that are cut into shards.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include <lockstep/communicator.hpp>
+#include <lockstep/dataset.hpp>
+#include <lockstep/model.hpp>
+#include <lockstep/samplers.hpp>
+
+namespace lockstep {
+
+inline constexpr std::int64_t kNoLimit = std::numeric_limits<std::int64_t>::max();
+
+struct LoaderOptions {
+  std::int64_t batch = 128;            // Samples in a step, over all ranks.
+  bool drop_last = false;              // In training, leaves out a last batch that is short.
+  int prefetch = 2;                    // Batches that are fetched ahead, on a thread of their own.
+  std::shared_ptr<Sampler> sampler{};  // By default random in training, and else sequential.
+
+  // In place of batch, drop_last and sampler.
+  std::shared_ptr<BatchSampler> batch_sampler{};
+};
+
+// A value type. The dataset must outlive it.
+class DataLoader {
+ public:
+  DataLoader(const Dataset& dataset,
+             LoaderOptions options = {});  // NOLINT(google-explicit-constructor)
+  explicit DataLoader(const Dataset&&, LoaderOptions = {}) = delete;
+
+  [[nodiscard]] const Dataset& dataset() const noexcept { return *dataset_; }
+  [[nodiscard]] const LoaderOptions& options() const noexcept { return options_; }
+
+  // The same loader with one part replaced. Either takes the place of the other.
+  [[nodiscard]] DataLoader with_sampler(std::shared_ptr<Sampler> sampler) const;
+  [[nodiscard]] DataLoader with_batch_sampler(std::shared_ptr<BatchSampler> batch_sampler) const;
+
+  // What it cuts its batches with.
+  [[nodiscard]] std::shared_ptr<BatchSampler> batch_sampler(Mode mode) const;
+
+ private:
+  const Dataset* dataset_;
+  LoaderOptions options_;
+};
+
+struct Shard {
+  int number = 0;
+  Samples samples;
+  Batch batch;
+};
+
+struct GlobalBatch {
+  std::vector<std::int64_t> indices;  // Of all ranks, unless the sampler is per_rank.
+  std::int64_t size = 0;              // Samples over all ranks.
+  std::vector<Shard> shards;          // Those that this rank holds, but for empty ones.
+};
+
+struct EpochOptions {
+  std::int64_t number = 0;
+  int shards = 4;
+  Mode mode = Mode::train;
+  std::int64_t first_batch = 0;
+  std::int64_t most_batches = kNoLimit;  // From there on.
+};
+
+// One pass over a loader. All ranks make it together.
+class Epoch {
+ public:
+  Epoch(const Communicator& world, const DataLoader& loader, const EpochOptions& options = {});
+  Epoch(Epoch&&) noexcept;
+  Epoch& operator=(Epoch&&) noexcept;
+  ~Epoch();
+
+  // Nothing at the end. What the dataset throws comes out here, at its own batch.
+  [[nodiscard]] std::optional<GlobalBatch> next();
+
+  // Of the whole epoch: the number of batches, and a hash of their indices.
+  [[nodiscard]] std::int64_t batches() const noexcept;
+  [[nodiscard]] std::uint64_t digest() const noexcept;
+
+ private:
+  class Feed;
+  std::unique_ptr<Feed> feed_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,22 @@
+// Callbacks that act on evaluations. Those with a monitor need the trainer to have validation.
+#pragma once
+
+#include <lockstep/callback.hpp>
+
+namespace lockstep {
+
+// Stops the job after `patience` evaluations in a row with no better metric.
+[[nodiscard]] std::shared_ptr<Callback> early_stopping(Monitor monitor, std::int64_t patience);
+
+// Keeps a copy of the best parameters so far, and loads it when training has finished.
+[[nodiscard]] std::shared_ptr<Callback> load_best_model(Monitor monitor);
+
+// Calls the function after each evaluation with a better metric than any before.
+[[nodiscard]] std::shared_ptr<Callback> on_better_metric(Monitor monitor, TrainFunction function,
+                                                         std::string name = "on_better_metric");
+
+// Runs one more evaluator, which needs a name, and adds its results to the trainer's metrics.
+[[nodiscard]] std::shared_ptr<Callback> extra_evaluation(
+    Evaluator evaluator, TrainEvent event = TrainEvent::train_epoch_end, TrainFilter filter = {});
+
+}  // namespace lockstep

@@ -1,0 +1,44 @@
+// A trainer's callbacks: their order, their calls, and their saved state.
+#pragma once
+
+#include <lockstep/callback.hpp>
+
+namespace lockstep::detail {
+
+class Dispatcher {
+ public:
+  explicit Dispatcher(Trainer& trainer);
+
+  // They run in the order in which they are added.
+  void add(const NamedHook& hook);
+  void add(const std::shared_ptr<Callback>& callback);
+
+  [[nodiscard]] Event& operator[](TrainEvent event) const {
+    return *by_number_.at(static_cast<std::size_t>(event));
+  }
+
+  void emit(TrainEvent event, const EventInfo::Parts& parts = {}) const;
+  void emit_to_all(TrainEvent event, const EventInfo::Parts& parts = {}) const;
+
+  [[nodiscard]] State save();
+  void load(const State& saved);
+
+ private:
+  struct Member {
+    std::string name;
+    std::shared_ptr<Callback> callback;                          // Null for a function.
+    std::vector<std::pair<std::string, std::string>> listeners;  // Each hook's event and name.
+    bool is_first;                                               // Of its name.
+  };
+
+  void add(const std::string& name, std::vector<Hook> hooks, std::shared_ptr<Callback> callback);
+  void warn_of_shared_names();
+
+  Trainer& trainer_;
+  Events events_;
+  std::vector<Event*> by_number_;
+  std::vector<Member> members_;
+  std::size_t warned_ = 0;  // The members below this have been looked at.
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,18 @@
+// Compares and converts whole sets of parameters.
+#pragma once
+
+#include <lockstep/communicator.hpp>
+#include <lockstep/parameters.hpp>
+#include <lockstep/state.hpp>
+
+namespace lockstep::detail {
+
+[[nodiscard]] Parameters tensors_in(const State& map);
+
+// Throws ErrorCode::invalid_setting, naming a parameter, unless names, shapes and types are equal.
+void check_fit(const Parameters& parameters, const Parameters& values);
+
+// Throws on every rank, naming a parameter, if the ranks' copies of it have drifted apart.
+void check_same_on_all_ranks(const Communicator& world, const Parameters& parameters);
+
+}  // namespace lockstep::detail

@@ -1,0 +1,308 @@
+#include "training.hpp"
+
+#include <cmath>
+
+#include <lockstep/arithmetic.hpp>
+#include <lockstep/creation.hpp>
+#include <lockstep/detail/backend.hpp>
+#include <lockstep/detail/stop_signals.hpp>
+
+#include "checks.hpp"
+#include "parameter_sets.hpp"
+
+namespace lockstep::detail {
+
+using enum TrainEvent;
+
+Training::Training(Trainer& trainer, Communicator given_world, Model& given_model,
+                   const Optimizers& optimizers, DataLoader given_data, TrainOptions given_options)
+    : world(std::move(given_world)),
+      model(given_model),
+      data(std::move(given_data)),
+      options(std::move(given_options)),
+      stepper(world, model, optimizers, options, data.options().batch),
+      dispatcher(trainer),
+      sampler_(data.batch_sampler(Mode::train)),
+      ballot_(world) {
+  cursor_.epoch_loss = zeros(world.runtime(), {}, Type::f64);
+  const LoaderOptions& loader = data.options();
+  const std::int64_t samples = data.dataset().size();
+  if (!loader.batch_sampler)
+    state.steps_per_epoch =
+        samples / loader.batch + (samples % loader.batch != 0 && !loader.drop_last ? 1 : 0);
+}
+
+void Training::fit() {
+  if (std::exchange(has_begun_, true))
+    refuse("fit", "this trainer has run already. Make a new one.");
+  std::optional<StopSignals> signals;
+  try {
+    if (!options.checkpoints.folder.empty()) signals.emplace();
+    prepare();
+    check_sanity();
+    dispatcher.emit(train_begin);
+    run_stages();
+    state.outcome = is_suspended_ ? TrainOutcome::suspended : TrainOutcome::finished;
+    dispatcher.emit_to_all(train_end);
+  } catch (...) {
+    handle_failure();
+    throw;
+  }
+  store_.reset();
+  if (!is_suspended_) return;
+  world.barrier();  // No rank may end the job while rank 0 is still saving.
+  throw_stopped(fmt::format("stopped on request after step {}. The same job goes on from {}",
+                            state.steps, options.checkpoints.folder.string()));
+}
+
+void Training::prepare() {
+  const CheckpointOptions& saving = options.checkpoints;
+  check_agreement(world, {{"seed", world.runtime().settings().seed},
+                          {"epochs", options.epochs},
+                          {"most_steps", options.most_steps},
+                          {"batch", data.options().batch},
+                          {"shards", options.shards},
+                          {"accumulate", options.accumulate},
+                          {"precision", static_cast<std::uint64_t>(options.precision)},
+                          {"evaluate_every", options.evaluate_every},
+                          {"the number of training samples", data.dataset().size()},
+                          {"the number of evaluators", options.validation.size()},
+                          {"the number of parameters", stepper.parameters.size()},
+                          {"whether there are checkpoints", !saving.folder.empty()},
+                          {"every_steps", saving.every_steps},
+                          {"every_epochs", saving.every_epochs}});
+  if (resume()) return;
+  for (const auto& [name, parameter] : stepper.parameters) world.broadcast(parameter);
+}
+
+Evaluation Training::evaluate(const Evaluator& evaluator, std::int64_t most_batches) const {
+  return lockstep::evaluate(world, model, evaluator,
+                            {options.shards, options.precision, most_batches});
+}
+
+void Training::check_sanity() {
+  if (options.validation.empty() || options.sanity_batches == 0) return;
+  dispatcher.emit(sanity_check_begin);
+  for (const Evaluator& evaluator : options.validation)
+    std::ignore = evaluate(evaluator, options.sanity_batches);
+  dispatcher.emit(sanity_check_end);
+}
+
+bool Training::is_over() const {
+  return cursor_.is_stopped || state.steps >= options.most_steps ||
+         (!cursor_.is_in_epoch && state.epochs >= options.epochs);
+}
+
+void Training::run_stages() {
+  if (cursor_.is_evaluation_due) {  // The checkpoint was saved on an exception.
+    end_stage();
+  } else if (state.steps == 0 && is_over()) {
+    cursor_.is_evaluation_due = true;
+    std::ignore = evaluate_if_due();
+  } else {
+    confer(true);
+  }
+  while (!is_over() && !is_suspended_) {
+    if (!epoch_) open_epoch();
+    if (!run_batch()) end_epoch();
+    end_stage();
+  }
+  epoch_.reset();
+  if (is_suspended_ || !cursor_.is_in_epoch) return;
+  is_closing_ = true;
+  end_epoch();
+  std::ignore = evaluate_if_due();
+}
+
+void Training::open_epoch() {
+  const bool is_new = !cursor_.is_in_epoch;
+  if (is_new) {
+    state.steps_in_epoch = cursor_.epoch_samples = 0;
+    cursor_.epoch_seconds = 0;
+    cursor_.epoch_loss = zeros(world.runtime(), {}, Type::f64);
+    cursor_.is_in_epoch = true;
+    dispatcher.emit(train_epoch_begin);
+    cursor_.sampler = sampler_->save().to(world.runtime());
+  }
+  clock_start_ = Clock::now();
+  const Epoch& epoch =
+      epoch_.emplace(world, data,
+                     EpochOptions{state.epochs, options.shards, Mode::train, state.steps_in_epoch,
+                                  options.most_steps - state.steps});
+  state.steps_per_epoch = epoch.batches();
+  if (std::exchange(cursor_.digest, epoch.digest()) != epoch.digest() && !is_new) {
+    throw Error(
+        ErrorCode::invalid_setting,
+        fmt::format(
+            "cannot resume within epoch {}: the sampler gives other batches than it did before",
+            state.epochs + 1));
+  }
+}
+
+bool Training::run_batch() {
+  if (!clock_start_) clock_start_ = Clock::now();
+  dispatcher.emit(fetch_data_begin);
+  std::optional<GlobalBatch> batch = epoch_ ? epoch_->next() : std::nullopt;
+  dispatcher.emit(fetch_data_end);
+  if (!batch) return false;
+
+  dispatcher.emit(train_batch_begin, {.batch = &*batch});
+  compute_gradients(*batch);
+  const Tensor loss = stepper.sum();
+  const Tensor earlier =
+      std::exchange(state.loss, scale(loss, 1 / static_cast<double>(batch->size)));
+  dispatcher.emit(after_backward);
+  if (options.checkpoints.on_exception) loss.wait();
+  if (stepper.is_update_due()) {
+    update_parameters();
+  } else {
+    commit();
+    stepper.accumulate();
+  }
+  add(cursor_.epoch_loss, cast(loss, Type::f64), into(cursor_.epoch_loss));
+  ++state.steps;
+  ++state.steps_in_epoch;
+  state.samples += batch->size;
+  cursor_.epoch_samples += batch->size;
+  cursor_.is_evaluation_due =
+      options.evaluate_every > 0 && state.steps % options.evaluate_every == 0;
+
+  // Where the host itself computes, running further ahead gains nothing, and the activations of all
+  // the pending steps would push each other out of the cache.
+  if (earlier && !is_asynchronous(world.runtime())) keep_pace(world.runtime(), earlier.buffer());
+  settle(train_batch_end);
+  return true;
+}
+
+void Training::compute_gradients(GlobalBatch& batch) {
+  stepper.begin(batch, state.steps);
+  if (!dispatcher[before_backward].has_listeners()) {
+    // One shard at a time needs less memory, and finds its activations in the cache.
+    for (const Shard& shard : batch.shards) stepper.backward(shard, stepper.forward(shard));
+    return dispatcher.emit(before_backward);
+  }
+  std::vector<Outputs> outputs;
+  outputs.reserve(batch.shards.size());
+  for (const Shard& shard : batch.shards) outputs.push_back(stepper.forward(shard));
+  dispatcher.emit(before_backward, {.outputs = &outputs});
+  for (std::size_t i = 0; i < outputs.size(); ++i)
+    stepper.backward(batch.shards[i], std::exchange(outputs[i], {}));
+}
+
+// The tensors that a checkpoint holds are about to change.
+void Training::commit() {
+  if (options.checkpoints.on_exception) stepper.wait();
+  fallback_.reset();
+}
+
+void Training::update_parameters() {
+  const EventInfo::Parts parts{.optimizers = &stepper.optimizers};
+  stepper.prepare_update();
+  has_gradients = true;
+  dispatcher.emit(before_optimizers_step, parts);
+  commit();
+  ++(stepper.update() ? state.updates : state.skipped_updates);
+  dispatcher.emit(after_optimizers_step, parts);
+  dispatcher.emit(before_zero_grad, parts);
+  has_gradients = false;  // The next backward pass overwrites them, so there is nothing to clear.
+  dispatcher.emit(after_zero_grad, parts);
+}
+
+void Training::stop_clock() {
+  for (const auto& [name, parameter] : stepper.parameters) parameter.wait();
+  cursor_.epoch_seconds = epoch_seconds();
+  clock_start_.reset();
+}
+
+double Training::epoch_seconds() const {
+  return cursor_.epoch_seconds +
+         (clock_start_ ? std::chrono::duration<double>(Clock::now() - *clock_start_).count() : 0);
+}
+
+void Training::end_epoch() {
+  epoch_.reset();
+  const double loss =
+      cursor_.epoch_loss.item<double>() / static_cast<double>(cursor_.epoch_samples);
+  stop_clock();
+  check_same_on_all_ranks(world, stepper.parameters);
+  fallback_.reset();
+  state.epoch_seconds.push_back(cursor_.epoch_seconds);
+  state.metrics["train_loss"] = loss;
+  if (state.steps_in_epoch == state.steps_per_epoch) ++state.epochs;
+  cursor_.is_in_epoch = false;
+  cursor_.is_evaluation_due = options.evaluate_every == 0;
+  if (!std::isfinite(loss) && world.rank() == 0)
+    world.runtime().log(LogLevel::warning,
+                        fmt::format("the loss of epoch {} is {}. Try a lower rate.",
+                                    state.epoch_seconds.size(), loss));
+  settle(train_epoch_end);
+}
+
+// Every listener runs, so that the state is whole afterwards even if one of them throws.
+void Training::settle(TrainEvent event) {
+  std::exception_ptr failure;
+  try {
+    dispatcher.emit_to_all(event);
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  if (options.checkpoints.on_exception && !is_closing_) fallback_ = snapshot();
+  if (failure) std::rethrow_exception(failure);
+}
+
+bool Training::evaluate_if_due() {
+  if (!std::exchange(cursor_.is_evaluation_due, false) || options.validation.empty()) return false;
+  stop_clock();
+  dispatcher.emit(evaluate_begin);
+  Evaluation all;
+  for (const Evaluator& evaluator : options.validation) {
+    Evaluation own = evaluate(evaluator);
+    all.samples += own.samples;
+    all.metrics.merge(own.metrics);
+    if (!own.metrics.empty())
+      refuse("Trainer", "two evaluators give \"{}\". Give them names.", own.metrics.begin()->first);
+  }
+  for (const auto& [name, value] : all.metrics) state.metrics[name] = value;
+  state.evaluated = all.samples;
+  dispatcher.emit(evaluate_end, {.evaluation = &all});
+  return true;
+}
+
+void Training::end_stage() {
+  const bool has_evaluated = evaluate_if_due();
+  confer(has_evaluated || !cursor_.is_in_epoch || is_over());
+  checkpoint_if_due(has_evaluated);
+}
+
+void Training::confer(bool waits) {
+  const bool suspends = store_ && (wishes_to_suspend || StopSignals::have_come());
+  const int granted = ballot_.poll(wishes_to_stop ? kStop : suspends ? kSuspend : kGoOn, waits);
+  if (granted == kStop) cursor_.is_stopped = true;
+  is_suspended_ = granted == kSuspend && !is_over();
+}
+
+void Training::handle_failure() noexcept {
+  const std::exception_ptr error = std::current_exception();
+  const bool has_ended = std::exchange(state.outcome, TrainOutcome::failed) != TrainOutcome::none;
+  has_gradients = false;
+  const auto attempt = [&](const char* action, const auto& function) {
+    try {
+      function();
+    } catch (...) {
+      world.runtime().log(LogLevel::error, std::string(action).append(": ").append(
+                                               as_error(std::current_exception()).what()));
+    }
+  };
+  attempt("cannot save a checkpoint after the failure", [&] { save_after_failure(); });
+  // The peers may be waiting for this rank, and a listener's collective could never be matched.
+  if (world.size() > 1) {
+    world.abort(as_error(error).what());
+    ballot_.abort(as_error(error).what());
+  }
+  attempt("after the failure", [&] { dispatcher.emit_to_all(exception, {.error = &error}); });
+  if (!has_ended) attempt("after the failure", [&] { dispatcher.emit_to_all(train_end); });
+  epoch_.reset();
+  store_.reset();
+}
+
+}  // namespace lockstep::detail
