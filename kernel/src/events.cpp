@@ -97,7 +97,7 @@ void Event::offer(Entry& entry, const std::any& payload) const {
     const Error cause = as_error(std::current_exception());
     std::throw_with_nested(Error(
         cause.code(),
-        fmt::format(R"(listener "{}" of "{}" failed: {})", listener.name, name_, cause.what()),
+        fmt::format(R"(callback "{}" of "{}" failed: {})", listener.name, name_, cause.what()),
         cause.rank()));
   }
 }

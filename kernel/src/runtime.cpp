@@ -77,6 +77,12 @@ lks_buffer place_of(const Buffer& buffer) noexcept {
   return {Internals::allocation(buffer)->block.memory, buffer.offset()};
 }
 
+std::uint64_t version_of(const Buffer& buffer) {
+  return Internals::core(buffer.runtime())
+      .scheduler.window()
+      .writer_of(*Internals::allocation(buffer));
+}
+
 lks_device* device_of(const Runtime& runtime) noexcept {
   return Internals::core(runtime).device.handle();
 }

@@ -74,22 +74,25 @@ Tables read_tables(const lks_plugin& given) {
     LOCKSTEP_REQUIRE(entry.name != nullptr ? entry.name : "an operation", entry.name,
                      entry.signature, entry.run);
 
-  if ((tables.collectives = extension<lks_collectives>(plugin, LKS_EXTENSION_COLLECTIVES))) {
+  tables.collectives = extension<lks_collectives>(plugin, LKS_EXTENSION_COLLECTIVES);
+  if (tables.collectives) {
     const lks_collectives& c = *tables.collectives;
     LOCKSTEP_REQUIRE(LKS_EXTENSION_COLLECTIVES, c.communicator_create, c.communicator_destroy,
                      c.communicator_abort, c.request_start, c.request_test, c.request_wait,
                      c.request_destroy);
   }
-  if ((tables.foreign_memory =
-           extension<lks_foreign_memory>(plugin, LKS_EXTENSION_FOREIGN_MEMORY))) {
+  tables.foreign_memory = extension<lks_foreign_memory>(plugin, LKS_EXTENSION_FOREIGN_MEMORY);
+  if (tables.foreign_memory) {
     const lks_foreign_memory& f = *tables.foreign_memory;
     LOCKSTEP_REQUIRE(LKS_EXTENSION_FOREIGN_MEMORY, f.wrap, f.unwrap);
   }
-  if ((tables.native = extension<lks_native>(plugin, LKS_EXTENSION_NATIVE))) {
+  tables.native = extension<lks_native>(plugin, LKS_EXTENSION_NATIVE);
+  if (tables.native) {
     const lks_native& n = *tables.native;
     LOCKSTEP_REQUIRE(LKS_EXTENSION_NATIVE, n.api, n.address, n.run, n.stream_wrap);
   }
-  if ((tables.health = extension<lks_health>(plugin, LKS_EXTENSION_HEALTH))) {
+  tables.health = extension<lks_health>(plugin, LKS_EXTENSION_HEALTH);
+  if (tables.health) {
     const lks_health& h = *tables.health;
     LOCKSTEP_REQUIRE(LKS_EXTENSION_HEALTH, h.read);
   }

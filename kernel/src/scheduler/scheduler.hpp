@@ -58,6 +58,7 @@ class Scheduler final : WorkSource {
   void stop();
   [[nodiscard]] bool abandon(std::chrono::nanoseconds patience) noexcept;
 
+  [[nodiscard]] Window& window() noexcept { return window_; }
   [[nodiscard]] Executor& executor() noexcept { return executor_; }
 
  private:

@@ -110,6 +110,11 @@ bool Window::has_room() {
   return occupied_ < kSlots || finished_.any();
 }
 
+NodeId Window::writer_of(const Allocation& allocation) {
+  const std::scoped_lock lock(lock_);
+  return allocation.writer;
+}
+
 NodeId Window::horizon() {
   const std::scoped_lock lock(lock_);
   return horizon_;

@@ -31,6 +31,9 @@ class Window {
   [[nodiscard]] NodeId horizon();
   [[nodiscard]] bool is_finished_below(NodeId horizon);
 
+  // The latest instruction that changes the allocation, or 0.
+  [[nodiscard]] NodeId writer_of(const Allocation& allocation);
+
   // The slots of all that a pending node waits for, however indirectly.
   [[nodiscard]] SlotMask ancestors(const Node& node);
 

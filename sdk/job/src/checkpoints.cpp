@@ -60,7 +60,8 @@ auto in_folder(const fs::path& folder, const Function& function) {
 fs::path made(const fs::path& folder) {
   fs::path path;
   for (const fs::path& part : fs::absolute(folder)) {
-    if (!fs::is_directory(path /= part) && fs::create_directory(path))
+    path /= part;
+    if (!fs::is_directory(path) && fs::create_directory(path))
       detail::sync_folder(path.parent_path());
   }
   return fs::canonical(path);
@@ -82,17 +83,18 @@ class CheckpointStore::Folder {
 
   std::optional<Checkpoint> load_latest() {
     std::string causes;
-    for (auto next = contents_.checkpoints.rbegin(); next != contents_.checkpoints.rend(); ++next) {
+    for (const auto& [number, place] : std::map<std::int64_t, fs::path, std::greater<>>(
+             contents_.checkpoints.begin(), contents_.checkpoints.end())) {
       try {
-        Checkpoint checkpoint = load_checkpoint(runtime_, next->second);
+        Checkpoint checkpoint = load_checkpoint(runtime_, place);
         if (!causes.empty())
           runtime_.log(LogLevel::warning, fmt::format("using {}, since what is newer is damaged:{}",
-                                                      next->second.string(), causes));
+                                                      place.string(), causes));
         return checkpoint;
       } catch (const Error& error) {
         if (error.code() != ErrorCode::bad_file) throw;
         causes.append("\n  ").append(error.what());
-        damaged_.insert(next->first);
+        damaged_.insert(number);
       }
     }
     if (causes.empty()) return std::nullopt;

@@ -3,24 +3,18 @@
 
 #include <filesystem>
 
+#include <lockstep/plugin/detail/own_descriptor.hpp>
+
 namespace lockstep::detail {
 
-// A record lock on the folder's file "lock". Linux drops it when the process ends, however it ends,
-// and unlike a flock it does not live on in a forked child.
+// A flock on the folder's file "lock", which Linux drops when the process ends, however it ends.
 class FolderLock {
  public:
   // Throws ErrorCode::bad_file if another has it.
   explicit FolderLock(const std::filesystem::path& folder);
-  FolderLock(const FolderLock&) = delete;
-  FolderLock& operator=(const FolderLock&) = delete;
-  ~FolderLock() { release(); }
 
  private:
-  void take();
-  void release() noexcept;
-
-  const std::filesystem::path folder_;
-  int descriptor_ = -1;
+  plugin::detail::OwnDescriptor file_;
 };
 
 }  // namespace lockstep::detail

@@ -118,26 +118,23 @@ void check_agreement(const Communicator& world,
   }
 }
 
-int Ballot::poll(int wish, bool waits) {
-  // By then a round's result is there, so reading it holds no rank up.
-  constexpr std::size_t kLag = 4;
+int Ballot::poll(int wish) {
   if (world_.size() == 1) return wish;
-  if (const Runtime& runtime = world_.runtime(); is_asynchronous(runtime)) {
-    world_ = join(host_.emplace(Options{.backend = "cpu",
-                                        .device = 0,
-                                        .threads = 1,
-                                        .timeout = runtime.settings().timeout.count(),
-                                        .log_level = LogLevel::error}));
+  if (!vote_) {
+    const Runtime& runtime = world_.runtime();
+    if (is_asynchronous(runtime))
+      host_.emplace(Options{.backend = "cpu",
+                            .device = 0,
+                            .threads = 1,
+                            .timeout = runtime.settings().timeout.count(),
+                            .log_level = LogLevel::error});
+    world_ = join(host_ ? *host_ : runtime);
+    vote_ = empty(world_.runtime(), {}, Type::i32);
   }
-  const Tensor votes = tensor(world_.runtime(), std::array<std::int32_t, 2>{wish, -wish});
-  world_.all_reduce(votes, Reduction::max);
-  open_.push_back(votes);
-  // If all ranks wish, then all of them look now.
-  if (wish > 0 && votes.to_vector<std::int32_t>()[1] < 0) waits = true;
-  int granted = 0;
-  for (; open_.size() > (waits ? 0 : kLag); open_.pop_front())
-    granted = std::max(granted, open_.front().to_vector<std::int32_t>()[0]);
-  return granted;
+  world_.runtime().write(vote_.buffer(), std::as_bytes(std::span(&wish, 1)));
+  world_.all_reduce(vote_, Reduction::max);
+  keep_pace(world_.runtime(), vote_.buffer());
+  return vote_.item<std::int32_t>();
 }
 
 }  // namespace lockstep::detail

@@ -14,12 +14,12 @@ namespace {
 
 constexpr std::array kSignals{SIGINT, SIGTERM, SIGUSR1};
 
-std::atomic<bool> has_come{false};
+std::atomic<int> latest_signal{0};
 std::mutex mutex;  // Guards the next two.
 int holders = 0;
 std::array<struct sigaction, kSignals.size()> earlier_actions;
 
-void note(int /*number*/) { has_come = true; }
+void note(int number) { latest_signal = number; }
 
 }  // namespace
 
@@ -40,10 +40,10 @@ StopSignals::~StopSignals() {
   if (--holders > 0) return;
   for (std::size_t i = 0; i < kSignals.size(); ++i)
     sigaction(kSignals[i], &earlier_actions[i], nullptr);
-  has_come = false;
+  latest_signal = 0;
 }
 
-bool StopSignals::have_come() noexcept { return has_come; }
+int StopSignals::latest() noexcept { return latest_signal; }
 
 void throw_stopped(const std::string& message) {
   static const std::terminate_handler kEarlier = std::set_terminate([] {

@@ -38,7 +38,29 @@ Part& given(Part* part, std::string_view name, TrainEvent event) {
   return *part;
 }
 
+class Named final : public Callback {
+ public:
+  Named(std::string name, std::shared_ptr<Callback> inner)
+      : name_(std::move(name)), inner_(std::move(inner)) {
+    if (!inner_) detail::refuse("named", "the callback is null");
+  }
+
+  [[nodiscard]] std::string name() const override { return name_; }
+  [[nodiscard]] std::vector<Hook> hooks() override { return inner_->hooks(); }
+  [[nodiscard]] State save() const override { return inner_->save(); }
+  void load(const State* saved) override { inner_->load(saved); }
+  [[nodiscard]] bool shows_progress() const override { return inner_->shows_progress(); }
+
+ private:
+  std::string name_;
+  std::shared_ptr<Callback> inner_;
+};
+
 }  // namespace
+
+std::shared_ptr<Callback> named(std::string name, std::shared_ptr<Callback> callback) {
+  return std::make_shared<Named>(std::move(name), std::move(callback));
+}
 
 std::span<const TrainEvent> all_train_events() noexcept {
   static constexpr auto kAll = [] {

@@ -41,7 +41,7 @@ std::shared_ptr<BatchSampler> DataLoader::batch_sampler(Mode mode) const {
   return fixed_batches(options_.sampler ? options_.sampler
                        : trains         ? random_sampler()
                                         : sequential_sampler(),
-                       options_.batch, trains && options_.drop_last);
+                       options_.batch, options_.drop_last);
 }
 
 class Epoch::Feed {
@@ -56,7 +56,8 @@ class Epoch::Feed {
     if (world.size() > 1) detail::require_declared(*sampler, "of several ranks");
     is_per_rank_ = sampler->sampling() == Sampling::per_rank;
     plan = sampler->batches({dataset_.size(), options.number,
-                             RandomStream(runtime_.settings().seed, "shuffle", options.number)});
+                             RandomStream(runtime_.settings().seed, "shuffle", options.number),
+                             options.mode == Mode::train});
     check_plan();
     detail::check_agreement(world, {{"the number of samples", dataset_.size()},
                                     {"shards", shards_},

@@ -58,7 +58,20 @@ void Dispatcher::add(const std::string& name, std::vector<Hook> hooks,
     member.listeners.emplace_back(to_string(hook.event), listener.name);
     (*this)[hook.event].listen(std::move(listener));
   }
+  if (member.is_first) restore_filters(member);  // One that is added after a resume.
   members_.push_back(std::move(member));
+}
+
+void Dispatcher::restore_filters(const Member& member) {
+  const State* saved = loaded_filters_.find(member.name);
+  if (saved == nullptr) return;
+  Events::State counts;
+  for (const auto& [event, listeners] : saved->as<State::Map>()) {
+    counts[event].emissions = events_[event].emissions();
+    for (const auto& [listener, calls] : listeners.as<State::Map>())
+      counts[event].listeners[listener] = calls.as<std::uint64_t>();
+  }
+  events_.restore(counts);
 }
 
 void Dispatcher::emit(TrainEvent event, const EventInfo::Parts& parts) const {
@@ -103,13 +116,12 @@ void Dispatcher::load(const State& saved) {
   Events::State counts;
   for (const auto& [event, calls] : saved.at("calls").as<State::Map>())
     counts[event].emissions = calls.as<std::uint64_t>();
-  for (const auto& [name, own] : saved.at("callbacks").as<State::Map>()) {
-    for (const auto& [event, listeners] : own.at("filters").as<State::Map>()) {
-      for (const auto& [listener, calls] : listeners.as<State::Map>())
-        counts[event].listeners[listener] = calls.as<std::uint64_t>();
-    }
-  }
   events_.restore(counts);
+  for (const auto& [name, own] : saved.at("callbacks").as<State::Map>())
+    loaded_filters_[name] = own.at("filters");
+  for (const Member& member : members_) {
+    if (member.is_first) restore_filters(member);
+  }
   for (const Member& member : members_) {
     const State* own = member.is_first ? saved.at("callbacks").find(member.name) : nullptr;
     if (member.callback)

@@ -32,12 +32,14 @@ class Dispatcher {
   };
 
   void add(const std::string& name, std::vector<Hook> hooks, std::shared_ptr<Callback> callback);
+  void restore_filters(const Member& member);
   void warn_of_shared_names();
 
   Trainer& trainer_;
   Events events_;
   std::vector<Event*> by_number_;
   std::vector<Member> members_;
+  State loaded_filters_;
   std::size_t warned_ = 0;  // The members below this have been looked at.
 };
 

@@ -6,7 +6,7 @@
 
 #include "checks.hpp"
 #include "parameter_sets.hpp"
-#include "stateless.hpp"
+#include "passes.hpp"
 
 namespace lockstep {
 namespace {
@@ -129,6 +129,45 @@ class OnBetterMetric final : public Watcher {
   TrainFunction function_;
 };
 
+class ExtraEvaluation final : public Callback {
+ public:
+  ExtraEvaluation(Evaluator evaluator, std::optional<TrainEvent> event, TrainFilter filter)
+      : evaluator_(std::move(evaluator)),
+        sampler_(evaluator_.data.batch_sampler(evaluator_.mode)),
+        event_(event),
+        filter_(std::move(filter)) {
+    if (evaluator_.name.empty())
+      detail::refuse("extra_evaluation", "the evaluator needs a name, to keep its metrics apart");
+  }
+
+  [[nodiscard]] std::string name() const override { return "extra_evaluation " + evaluator_.name; }
+  [[nodiscard]] State save() const override { return sampler_->save(); }
+  void load(const State* saved) override {
+    if (saved != nullptr) sampler_->load(*saved);
+  }
+
+  [[nodiscard]] std::vector<Hook> hooks() override {
+    const auto check = [this](Trainer& trainer) {
+      if (!trainer.options().checkpoints.folder.empty())
+        detail::require_declared(*sampler_, "with checkpoints");
+    };
+    const auto run = [this](Trainer& trainer) { trainer.evaluate(evaluator_); };
+    const auto run_if_alone = [run](Trainer& trainer) {
+      if (trainer.options().validation.empty()) run(trainer);
+    };
+    std::vector<Hook> all{{TrainEvent::after_trainer_initialized, check},
+                          {event_.value_or(TrainEvent::evaluate_begin), run, filter_}};
+    if (!event_) all.push_back({TrainEvent::train_epoch_end, run_if_alone, filter_});
+    return all;
+  }
+
+ private:
+  Evaluator evaluator_;
+  std::shared_ptr<BatchSampler> sampler_;
+  std::optional<TrainEvent> event_;
+  TrainFilter filter_;
+};
+
 }  // namespace
 
 std::shared_ptr<Callback> early_stopping(Monitor monitor, std::int64_t patience) {
@@ -144,14 +183,9 @@ std::shared_ptr<Callback> on_better_metric(Monitor monitor, TrainFunction functi
   return std::make_shared<OnBetterMetric>(std::move(name), std::move(monitor), std::move(function));
 }
 
-std::shared_ptr<Callback> extra_evaluation(Evaluator evaluator, TrainEvent event,
+std::shared_ptr<Callback> extra_evaluation(Evaluator evaluator, std::optional<TrainEvent> event,
                                            TrainFilter filter) {
-  if (evaluator.name.empty())
-    detail::refuse("extra_evaluation", "the evaluator needs a name, to keep its metrics apart");
-  std::string name = "extra_evaluation " + evaluator.name;
-  auto run = [evaluator = std::move(evaluator)](Trainer& trainer) { trainer.evaluate(evaluator); };
-  return std::make_shared<detail::StatelessCallback>(
-      std::move(name), Hook{event, std::move(run), std::move(filter)});
+  return std::make_shared<ExtraEvaluation>(std::move(evaluator), event, std::move(filter));
 }
 
 }  // namespace lockstep

@@ -27,7 +27,7 @@ void Optimizer::set_rate(double rate) {
 }
 
 void Optimizer::step(const std::string& name, const Tensor& parameter, const Tensor& gradient) {
-  update(parameter, gradient, states_[name]);
+  update(name, parameter, gradient, states_[name]);
 }
 
 State Optimizer::state_of(const std::string& name) const {
@@ -47,12 +47,14 @@ void Optimizer::load(const State& saved) {
   states_ = saved.at("parameters").as<State::Map>();
 }
 
-void Sgd::update(const Tensor& parameter, const Tensor& gradient, State& state) {
+void Sgd::update(const std::string& /*name*/, const Tensor& parameter, const Tensor& gradient,
+                 State& state) {
   options_.rate = rate();
   sgd_step(parameter, started(state["velocity"], parameter), gradient, options_);
 }
 
-void AdamW::update(const Tensor& parameter, const Tensor& gradient, State& state) {
+void AdamW::update(const std::string& /*name*/, const Tensor& parameter, const Tensor& gradient,
+                   State& state) {
   options_.rate = rate();
   const std::int64_t steps = state.is_null() ? 1 : state.at("steps").as<std::int64_t>() + 1;
   state["steps"] = steps;

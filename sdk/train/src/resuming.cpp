@@ -30,6 +30,23 @@ State identity_of(const Training& training) {
           {"dataset size", training.data.dataset().size()}};
 }
 
+// NOLINTNEXTLINE(misc-no-recursion): as deep as the state.
+void add_versions(const State& state, std::vector<std::uint64_t>& versions) {
+  state.visit([&]<class T>(const T& value) {  // NOLINT(misc-no-recursion)
+    if constexpr (std::is_same_v<T, Tensor>) {
+      versions.push_back(version_of(value.buffer()));
+    } else if constexpr (std::is_same_v<T, State::List>) {
+      for (const State& item : value) add_versions(item, versions);
+    } else if constexpr (std::is_same_v<T, State::Map>) {
+      for (const auto& member : value) add_versions(member.second, versions);
+    }
+  });
+}
+
+std::string describe(const Monitor& monitor) {
+  return (monitor.better == Better::lower ? "lower " : "higher ") + monitor.metric;
+}
+
 }  // namespace
 
 bool Training::resume() {
@@ -66,6 +83,13 @@ void Training::check_same_job(const State& saved) const {
                 fmt::format("the {} is {}, but was {}. Use that, or another folder.", name,
                             value.json(), earlier));
   }
+  const auto& ranking = saved.at("best_by").as<std::string>();
+  if (options.checkpoints.keep_best > 0 && !saved.at("best_scores").as<State::List>().empty() &&
+      ranking != describe(options.checkpoints.monitor)) {
+    throw Error(ErrorCode::invalid_setting,
+                fmt::format("the monitor for keep_best is {}, but was {}",
+                            describe(options.checkpoints.monitor), ranking));
+  }
   const auto steps = saved.at("counters").at("steps").as<std::int64_t>();
   const auto epochs = saved.at("counters").at("epochs").as<std::int64_t>() +
                       (saved.at("cursor").at("is_in_epoch").as<bool>() ? 1 : 0);
@@ -87,18 +111,34 @@ State Training::snapshot() {
   saved["metrics"] = state.metrics;
   saved["epoch_seconds"] = State::List(state.epoch_seconds.begin(), state.epoch_seconds.end());
   saved["best_scores"] = State::List(best_scores_.begin(), best_scores_.end());
-  saved["cursor"] = {
-      {"is_in_epoch", cursor_.is_in_epoch},
-      {"is_evaluation_due", cursor_.is_evaluation_due},
-      {"is_stopped", cursor_.is_stopped || wishes_to_stop},
-      {"samples", cursor_.epoch_samples},
-      {"loss", cursor_.epoch_loss},
-      {"sampler", cursor_.is_in_epoch ? cursor_.sampler : sampler_->save().to(world.runtime())},
-      {"digest", cursor_.digest},
-      {"seconds", epoch_seconds()}};
+  saved["best_by"] = describe(options.checkpoints.monitor);
+  saved["samplers"].push_back(sampler_->save());
+  for (const Evaluator& evaluator : options.validation)
+    saved["samplers"].push_back(evaluator.data.batch_sampler(evaluator.mode)->save());
+  saved["cursor"] = {{"is_event_due", cursor_.is_event_due},
+                     {"is_in_epoch", cursor_.is_in_epoch},
+                     {"is_evaluation_due", cursor_.is_evaluation_due},
+                     {"is_stopped", cursor_.is_stopped || wishes_to_stop},
+                     {"samples", cursor_.epoch_samples},
+                     {"loss", cursor_.epoch_loss},
+                     {"sampler", cursor_.sampler},
+                     {"digest", cursor_.digest},
+                     {"seconds", epoch_seconds()}};
   saved["events"] = dispatcher.save();
   return saved;
 }
+
+// The sampler must see the state that it had then, and keep the one that it has now.
+void Training::plan_again(std::int64_t number, std::int64_t most_batches) {
+  const State now = sampler_->save().to(world.runtime());
+  sampler_->load(cursor_.sampler.to(world.runtime()));
+  epoch_.emplace(
+      world, data,
+      EpochOptions{number, options.shards, Mode::train, state.steps_in_epoch, most_batches});
+  sampler_->load(now);
+}
+
+void Training::reopen_epoch() { plan_again(state.epochs, options.most_steps - state.steps); }
 
 void Training::restore(const State& saved) {
   check_same_job(saved);
@@ -110,7 +150,10 @@ void Training::restore(const State& saved) {
     const auto seed = saved.at("job").at("seed").as<std::uint64_t>();
     reseed(runtime, seed, true, seeding.is_per_rank);
     if (world.rank() == 0)
-      runtime.log(LogLevel::info, fmt::format("taking the checkpoint's seed, {}", seed));
+      runtime.log(
+          LogLevel::info,
+          fmt::format("taking the checkpoint's seed, {}, in place of the one that was drawn",
+                      seed));
   }
   RandomPosition position = runtime.random().position();
   position.counter = saved.at("random").as<std::uint64_t>();
@@ -129,6 +172,7 @@ void Training::restore(const State& saved) {
 
   const State& cursor = saved.at("cursor");
   cursor_ = {.is_in_epoch = cursor.at("is_in_epoch").as<bool>(),
+             .is_event_due = cursor.at("is_event_due").as<bool>(),
              .is_evaluation_due = cursor.at("is_evaluation_due").as<bool>(),
              .is_stopped = cursor.at("is_stopped").as<bool>(),
              .epoch_samples = cursor.at("samples").as<std::int64_t>(),
@@ -136,7 +180,18 @@ void Training::restore(const State& saved) {
              .sampler = cursor.at("sampler"),
              .digest = cursor.at("digest").as<std::uint64_t>(),
              .epoch_seconds = cursor.at("seconds").as<double>()};
-  sampler_->load(cursor_.sampler.to(runtime));
+  const auto& samplers = saved.at("samplers").as<State::List>();
+  sampler_->load(samplers.at(0));
+  for (std::size_t i = 0; i < options.validation.size() && i + 1 < samplers.size(); ++i)
+    options.validation[i].data.batch_sampler(options.validation[i].mode)->load(samplers[i + 1]);
+
+  plan_again(state.epochs - (cursor_.is_in_epoch ? 0 : 1), 0);
+  const bool is_same = epoch_ && epoch_->digest() == cursor_.digest &&
+                       (!cursor_.is_in_epoch || epoch_->batches() == state.steps_per_epoch);
+  epoch_.reset();
+  if (!is_same)
+    throw Error(ErrorCode::invalid_setting,
+                "the sampler gives other batches than it did: their size or order differs");
   dispatcher.load(saved.at("events"));
 }
 
@@ -155,6 +210,7 @@ std::optional<double> Training::rank_score() {
 
 void Training::checkpoint_if_due(bool has_evaluated) {
   if (!store_) return;
+  CheckpointStore& store = *store_;
   const CheckpointOptions& saving = options.checkpoints;
   const std::optional<double> score = has_evaluated ? rank_score() : std::nullopt;
   const auto divides = [](std::int64_t period, std::int64_t count) {
@@ -163,18 +219,26 @@ void Training::checkpoint_if_due(bool has_evaluated) {
   const bool is_regular = cursor_.is_in_epoch ? divides(saving.every_steps, state.steps)
                                               : divides(saving.every_epochs, state.epochs);
   if (!is_regular && !score && !is_checkpoint_requested && !is_suspended_ && !is_over()) {
-    if (saving.on_exception && has_evaluated) fallback_ = snapshot();
+    if (has_evaluated) keep_fallback();
     return;
   }
   dispatcher.emit(TrainEvent::save_checkpoint);
   is_checkpoint_requested = false;
   fallback_.reset();
-  store_->save(state.steps, snapshot(), score);
+  store.save(state.steps, snapshot(), score);
+}
+
+void Training::keep_fallback() {
+  if (!options.checkpoints.on_exception || is_closing_) return;
+  fallback_versions_.clear();
+  add_versions(fallback_.emplace(snapshot()), fallback_versions_);
 }
 
 void Training::save_after_failure() {
   if (!store_ || !options.checkpoints.on_exception) return;
-  if (!fallback_) {
+  std::vector<std::uint64_t> versions;
+  if (fallback_) add_versions(*fallback_, versions);
+  if (!fallback_ || versions != fallback_versions_) {
     if (world.rank() == 0)
       world.runtime().log(LogLevel::info,
                           "there is no whole step to save beyond the newest checkpoint");

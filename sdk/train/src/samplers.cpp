@@ -120,9 +120,10 @@ std::shared_ptr<BatchSampler> fixed_batches(std::shared_ptr<Sampler> sampler, st
                                             bool drop_last) {
   check_positive("batch", batch);
   return std::make_shared<Cutting>(
-      std::move(sampler), [batch, drop_last](const Indices& order, const EpochInfo&) {
+      std::move(sampler), [batch, drop_last](const Indices& order, const EpochInfo& epoch) {
         std::vector<Indices> batches;
-        for (auto next = order.begin(); order.end() - next >= (drop_last ? batch : 1);
+        for (auto next = order.begin();
+             order.end() - next >= (drop_last && epoch.is_training ? batch : 1);
              next += std::ssize(batches.back()))
           batches.emplace_back(next, next + std::min(batch, order.end() - next));
         return batches;

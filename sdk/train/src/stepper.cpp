@@ -88,7 +88,7 @@ void Stepper::accumulate() {
   pending_samples_ += samples_;
 }
 
-void Stepper::prepare_update() {
+bool Stepper::prepare_update() {
   const double correction = accumulate_ == 1 ? 1
                                              : static_cast<double>(accumulate_) *
                                                    static_cast<double>(nominal_batch_) /
@@ -98,15 +98,15 @@ void Stepper::prepare_update() {
     if (correction != 1) scale(gradient, correction, into(gradient));
   }
   is_finite_ = scaler.unscale(gradients);
+  return is_finite_;
 }
 
-bool Stepper::update() {
+void Stepper::update() {
   for (const auto& [name, optimizer] : owners_) {
     if (is_finite_) optimizer->step(name, parameters.at(name), gradients.at(name));
   }
   scaler.update(is_finite_);
   pending_steps_ = pending_samples_ = 0;
-  return is_finite_;
 }
 
 void Stepper::wait() const {

@@ -22,11 +22,11 @@ class Stepper {
   [[nodiscard]] bool is_update_due() const { return pending_steps_ + 1 >= accumulate_; }
   void accumulate();
 
-  // Makes `gradients` the unscaled mean since the last update.
-  void prepare_update();
+  // Makes `gradients` the unscaled mean since the last update. False if they have overflowed.
+  [[nodiscard]] bool prepare_update();
 
-  // Returns false if it was skipped.
-  bool update();
+  // After an overflow, this changes only the scaler.
+  void update();
 
   // Throws what has gone wrong in computing the gradients.
   void wait() const;

@@ -40,6 +40,8 @@ void check_options(const Communicator& world, const DataLoader& data, const Trai
   for (const Evaluator& evaluator : options.validation) {
     if (evaluator.data.dataset().size() < 1)
       detail::refuse("Trainer", "the validation data is empty");
+    if (!saving.folder.empty())
+      detail::require_declared(*evaluator.data.batch_sampler(evaluator.mode), "with checkpoints");
   }
   if (world.size() > 1)
     detail::require_declared(*data.batch_sampler(Mode::train), "of several ranks");

@@ -1,6 +1,7 @@
 #include "training.hpp"
 
 #include <cmath>
+#include <csignal>
 
 #include <lockstep/arithmetic.hpp>
 #include <lockstep/creation.hpp>
@@ -42,6 +43,8 @@ void Training::fit() {
     check_sanity();
     dispatcher.emit(train_begin);
     run_stages();
+    if (store_)
+      world.barrier();  // No rank may end the job, or claim success, while rank 0 is saving.
     state.outcome = is_suspended_ ? TrainOutcome::suspended : TrainOutcome::finished;
     dispatcher.emit_to_all(train_end);
   } catch (...) {
@@ -49,28 +52,38 @@ void Training::fit() {
     throw;
   }
   store_.reset();
-  if (!is_suspended_) return;
-  world.barrier();  // No rank may end the job while rank 0 is still saving.
+  if (!is_suspended_) {
+    // One that came too late to matter here must still act on the rest of the program.
+    const int late = StopSignals::latest();
+    signals.reset();
+    if (late != 0) raise(late);
+    return;
+  }
   throw_stopped(fmt::format("stopped on request after step {}. The same job goes on from {}",
                             state.steps, options.checkpoints.folder.string()));
 }
 
 void Training::prepare() {
   const CheckpointOptions& saving = options.checkpoints;
-  check_agreement(world, {{"seed", world.runtime().settings().seed},
-                          {"epochs", options.epochs},
-                          {"most_steps", options.most_steps},
-                          {"batch", data.options().batch},
-                          {"shards", options.shards},
-                          {"accumulate", options.accumulate},
-                          {"precision", static_cast<std::uint64_t>(options.precision)},
-                          {"evaluate_every", options.evaluate_every},
-                          {"the number of training samples", data.dataset().size()},
-                          {"the number of evaluators", options.validation.size()},
-                          {"the number of parameters", stepper.parameters.size()},
-                          {"whether there are checkpoints", !saving.folder.empty()},
-                          {"every_steps", saving.every_steps},
-                          {"every_epochs", saving.every_epochs}});
+  check_agreement(world,
+                  {{"seed", world.runtime().settings().seed},
+                   {"epochs", options.epochs},
+                   {"most_steps", options.most_steps},
+                   {"batch", data.options().batch},
+                   {"shards", options.shards},
+                   {"accumulate", options.accumulate},
+                   {"precision", static_cast<std::uint64_t>(options.precision)},
+                   {"evaluate_every", options.evaluate_every},
+                   {"the number of training samples", data.dataset().size()},
+                   {"the number of evaluators", options.validation.size()},
+                   {"the number of parameters", stepper.parameters.size()},
+                   {"whether there are checkpoints", !saving.folder.empty()},
+                   {"every_steps", saving.every_steps},
+                   {"every_epochs", saving.every_epochs},
+                   {"keep_best", saving.keep_best},
+                   {"on_exception", saving.on_exception},
+                   {"sanity_batches", options.sanity_batches},
+                   {"the loss scale", std::bit_cast<std::uint64_t>(stepper.scaler.scale())}});
   if (resume()) return;
   for (const auto& [name, parameter] : stepper.parameters) world.broadcast(parameter);
 }
@@ -83,8 +96,12 @@ Evaluation Training::evaluate(const Evaluator& evaluator, std::int64_t most_batc
 void Training::check_sanity() {
   if (options.validation.empty() || options.sanity_batches == 0) return;
   dispatcher.emit(sanity_check_begin);
-  for (const Evaluator& evaluator : options.validation)
+  for (const Evaluator& evaluator : options.validation) {
+    const auto sampler = evaluator.data.batch_sampler(evaluator.mode);
+    const State before = sampler->save().to(world.runtime());
     std::ignore = evaluate(evaluator, options.sanity_batches);
+    sampler->load(before);
+  }
   dispatcher.emit(sanity_check_end);
 }
 
@@ -94,16 +111,18 @@ bool Training::is_over() const {
 }
 
 void Training::run_stages() {
-  if (cursor_.is_evaluation_due) {  // The checkpoint was saved on an exception.
+  if (cursor_.is_event_due || cursor_.is_evaluation_due) {  // It was saved on an exception.
+    if (cursor_.is_event_due) announce_stage();
     end_stage();
   } else if (state.steps == 0 && is_over()) {
     cursor_.is_evaluation_due = true;
     std::ignore = evaluate_if_due();
   } else {
-    confer(true);
+    confer();
   }
   while (!is_over() && !is_suspended_) {
-    if (!epoch_) open_epoch();
+    if (!cursor_.is_in_epoch) open_epoch();
+    if (!epoch_) reopen_epoch();
     if (!run_batch()) end_epoch();
     end_stage();
   }
@@ -115,28 +134,18 @@ void Training::run_stages() {
 }
 
 void Training::open_epoch() {
-  const bool is_new = !cursor_.is_in_epoch;
-  if (is_new) {
-    state.steps_in_epoch = cursor_.epoch_samples = 0;
-    cursor_.epoch_seconds = 0;
-    cursor_.epoch_loss = zeros(world.runtime(), {}, Type::f64);
-    cursor_.is_in_epoch = true;
-    dispatcher.emit(train_epoch_begin);
-    cursor_.sampler = sampler_->save().to(world.runtime());
-  }
+  state.steps_in_epoch = cursor_.epoch_samples = 0;
+  cursor_.epoch_seconds = 0;
+  cursor_.epoch_loss = zeros(world.runtime(), {}, Type::f64);
+  cursor_.is_in_epoch = true;
+  dispatcher.emit(train_epoch_begin);
+  cursor_.sampler = sampler_->save().to(world.runtime());
   clock_start_ = Clock::now();
-  const Epoch& epoch =
-      epoch_.emplace(world, data,
-                     EpochOptions{state.epochs, options.shards, Mode::train, state.steps_in_epoch,
-                                  options.most_steps - state.steps});
+  const Epoch& epoch = epoch_.emplace(
+      world, data,
+      EpochOptions{state.epochs, options.shards, Mode::train, 0, options.most_steps - state.steps});
   state.steps_per_epoch = epoch.batches();
-  if (std::exchange(cursor_.digest, epoch.digest()) != epoch.digest() && !is_new) {
-    throw Error(
-        ErrorCode::invalid_setting,
-        fmt::format(
-            "cannot resume within epoch {}: the sampler gives other batches than it did before",
-            state.epochs + 1));
-  }
+  cursor_.digest = epoch.digest();
 }
 
 bool Training::run_batch() {
@@ -156,7 +165,7 @@ bool Training::run_batch() {
   if (stepper.is_update_due()) {
     update_parameters();
   } else {
-    commit();
+    if (options.checkpoints.on_exception) stepper.wait();
     stepper.accumulate();
   }
   add(cursor_.epoch_loss, cast(loss, Type::f64), into(cursor_.epoch_loss));
@@ -170,7 +179,7 @@ bool Training::run_batch() {
   // Where the host itself computes, running further ahead gains nothing, and the activations of all
   // the pending steps would push each other out of the cache.
   if (earlier && !is_asynchronous(world.runtime())) keep_pace(world.runtime(), earlier.buffer());
-  settle(train_batch_end);
+  announce_stage();
   return true;
 }
 
@@ -189,19 +198,14 @@ void Training::compute_gradients(GlobalBatch& batch) {
     stepper.backward(batch.shards[i], std::exchange(outputs[i], {}));
 }
 
-// The tensors that a checkpoint holds are about to change.
-void Training::commit() {
-  if (options.checkpoints.on_exception) stepper.wait();
-  fallback_.reset();
-}
-
 void Training::update_parameters() {
   const EventInfo::Parts parts{.optimizers = &stepper.optimizers};
-  stepper.prepare_update();
+  state.has_overflowed = !stepper.prepare_update();
   has_gradients = true;
   dispatcher.emit(before_optimizers_step, parts);
-  commit();
-  ++(stepper.update() ? state.updates : state.skipped_updates);
+  if (options.checkpoints.on_exception) stepper.wait();  // While the fallback is still whole.
+  stepper.update();
+  ++(state.has_overflowed ? state.skipped_updates : state.updates);
   dispatcher.emit(after_optimizers_step, parts);
   dispatcher.emit(before_zero_grad, parts);
   has_gradients = false;  // The next backward pass overwrites them, so there is nothing to clear.
@@ -225,7 +229,6 @@ void Training::end_epoch() {
       cursor_.epoch_loss.item<double>() / static_cast<double>(cursor_.epoch_samples);
   stop_clock();
   check_same_on_all_ranks(world, stepper.parameters);
-  fallback_.reset();
   state.epoch_seconds.push_back(cursor_.epoch_seconds);
   state.metrics["train_loss"] = loss;
   if (state.steps_in_epoch == state.steps_per_epoch) ++state.epochs;
@@ -235,19 +238,16 @@ void Training::end_epoch() {
     world.runtime().log(LogLevel::warning,
                         fmt::format("the loss of epoch {} is {}. Try a lower rate.",
                                     state.epoch_seconds.size(), loss));
-  settle(train_epoch_end);
+  announce_stage();
 }
 
-// Every listener runs, so that the state is whole afterwards even if one of them throws.
-void Training::settle(TrainEvent event) {
-  std::exception_ptr failure;
-  try {
-    dispatcher.emit_to_all(event);
-  } catch (...) {
-    failure = std::current_exception();
-  }
-  if (options.checkpoints.on_exception && !is_closing_) fallback_ = snapshot();
-  if (failure) std::rethrow_exception(failure);
+// If a listener fails, the job that resumes fires the event anew.
+void Training::announce_stage() {
+  cursor_.is_event_due = true;
+  keep_fallback();
+  dispatcher.emit(cursor_.is_in_epoch ? train_batch_end : train_epoch_end);
+  cursor_.is_event_due = false;
+  keep_fallback();
 }
 
 bool Training::evaluate_if_due() {
@@ -270,13 +270,13 @@ bool Training::evaluate_if_due() {
 
 void Training::end_stage() {
   const bool has_evaluated = evaluate_if_due();
-  confer(has_evaluated || !cursor_.is_in_epoch || is_over());
+  confer();
   checkpoint_if_due(has_evaluated);
 }
 
-void Training::confer(bool waits) {
-  const bool suspends = store_ && (wishes_to_suspend || StopSignals::have_come());
-  const int granted = ballot_.poll(wishes_to_stop ? kStop : suspends ? kSuspend : kGoOn, waits);
+void Training::confer() {
+  const bool suspends = store_ && (wishes_to_suspend || StopSignals::latest() != 0);
+  const int granted = ballot_.poll(wishes_to_stop ? kStop : suspends ? kSuspend : kGoOn);
   if (granted == kStop) cursor_.is_stopped = true;
   is_suspended_ = granted == kSuspend && !is_over();
 }

@@ -45,11 +45,12 @@ class Training {
   // Where in its data the job is, beyond what the state says.
   struct Cursor {
     bool is_in_epoch = false;
+    bool is_event_due = false;  // The one that ends the stage.
     bool is_evaluation_due = false;
     bool is_stopped = false;
     std::int64_t epoch_samples = 0;
     Tensor epoch_loss;  // f64: the sum so far.
-    State sampler;      // As it was before this epoch.
+    State sampler;      // As it was before the latest epoch was planned.
     std::uint64_t digest = 0;
     double epoch_seconds = 0;
   };
@@ -60,13 +61,12 @@ class Training {
   void open_epoch();
   [[nodiscard]] bool run_batch();
   void compute_gradients(GlobalBatch& batch);
-  void commit();
   void update_parameters();
   void end_epoch();
-  void settle(TrainEvent event);
+  void announce_stage();
   [[nodiscard]] bool evaluate_if_due();
   void end_stage();
-  void confer(bool waits);
+  void confer();
   void handle_failure() noexcept;
   void stop_clock();
   [[nodiscard]] double epoch_seconds() const;
@@ -74,11 +74,14 @@ class Training {
 
   [[nodiscard]] bool resume();
   void check_same_job(const State& saved) const;
+  void plan_again(std::int64_t number, std::int64_t most_batches);
+  void reopen_epoch();
   void restore(const State& saved);
   [[nodiscard]] State snapshot();
   [[nodiscard]] std::optional<double>
   rank_score();  // The latest evaluation's, if it is among the best.
   void checkpoint_if_due(bool has_evaluated);
+  void keep_fallback();
   void save_after_failure();
 
   const std::shared_ptr<BatchSampler> sampler_;
@@ -93,8 +96,10 @@ class Training {
   std::optional<CheckpointStore> store_;
   std::vector<double> best_scores_;  // Falling.
 
-  // For on_exception: the latest whole state, unless it is saved or its tensors have moved on.
+  // For on_exception: the latest whole state that is not saved yet. It shares the job's tensors, so
+  // it is of use only while their versions are the same.
   std::optional<State> fallback_;
+  std::vector<std::uint64_t> fallback_versions_;
 };
 
 }  // namespace lockstep::detail

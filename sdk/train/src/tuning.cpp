@@ -9,7 +9,6 @@
 #include <lockstep/tuning.hpp>
 
 #include "checks.hpp"
-#include "stateless.hpp"
 
 namespace lockstep {
 namespace {
@@ -55,14 +54,25 @@ class RateSchedule final : public Callback {
   State::List first_rates_;
 };
 
-std::shared_ptr<Callback> clipping(const char* name, double limit,
-                                   void (*clip)(const Parameters&, double)) {
-  detail::check_range(name, "the limit", limit, std::numeric_limits<float>::min(),
-                      std::numeric_limits<float>::max());
-  return std::make_shared<detail::StatelessCallback>(
-      name, Hook{TrainEvent::before_optimizers_step,
-                 [=](Trainer& trainer) { clip(trainer.gradients(), limit); }});
-}
+class Clipping final : public Callback {
+ public:
+  Clipping(const char* name, double limit, void (*clip)(const Parameters&, double))
+      : name_(name), limit_(limit), clip_(clip) {
+    detail::check_range(name, "the limit", limit, std::numeric_limits<float>::min(),
+                        std::numeric_limits<float>::max());
+  }
+
+  [[nodiscard]] std::string name() const override { return name_; }
+  [[nodiscard]] std::vector<Hook> hooks() override {
+    return {{TrainEvent::before_optimizers_step,
+             [this](Trainer& trainer) { clip_(trainer.gradients(), limit_); }}};
+  }
+
+ private:
+  const char* name_;
+  double limit_;
+  void (*clip_)(const Parameters&, double);
+};
 
 void clip_values(const Parameters& gradients, double limit) {
   for (const auto& [name, gradient] : gradients) clamp(gradient, -limit, limit, into(gradient));
@@ -97,10 +107,10 @@ std::shared_ptr<Callback> rate_schedule(std::int64_t warmup_steps, Decay decay) 
 }
 
 std::shared_ptr<Callback> clip_by_value(double limit) {
-  return clipping("clip_by_value", limit, clip_values);
+  return std::make_shared<Clipping>("clip_by_value", limit, clip_values);
 }
 std::shared_ptr<Callback> clip_by_norm(double limit) {
-  return clipping("clip_by_norm", limit, clip_norm);
+  return std::make_shared<Clipping>("clip_by_norm", limit, clip_norm);
 }
 
 }  // namespace lockstep

@@ -77,7 +77,7 @@ TEST_F(Checkpoints, KeepTheLastAndTheBestAcrossJobsAndTouchNothingElse) {
   const Env env;
   write_file(path() / "notes", "mine");
   write_file(path() / ".draft/left", "by a crash");
-  for (int step = 0; const double score : {3.0, 9.0, 1.0, 5.0, 5.0, std::nan(""), 2.0})
+  for (std::int64_t step = 0; const double score : {3.0, 9.0, 1.0, 5.0, 5.0, std::nan(""), 2.0})
     CheckpointStore(join(env), path(), {.last = 1, .best = 2}).save(++step * 10, {}, score);
   EXPECT_EQ(names(),
             (Names{"000002-step-20", "000004-step-40", "000007-step-70", "lock", "notes"}));
@@ -161,7 +161,7 @@ TEST_F(Checkpoints, HaveOneHolderWhoseLockEndsWithItAndNotWithItsChild) {
   if (holder == 0) {
     const CheckpointStore store(world, path());
     close(alive[1]);
-    if (fork() != 0) std::ignore = write(ready[1], &byte, 1);
+    if (fork() == 0) std::ignore = write(ready[1], &byte, 1);
     _exit(static_cast<int>(read(alive[0], &byte, 1)));
   }
   ASSERT_EQ(read(ready[0], &byte, 1), 1);
@@ -169,7 +169,8 @@ TEST_F(Checkpoints, HaveOneHolderWhoseLockEndsWithItAndNotWithItsChild) {
   kill(holder, SIGKILL);
   waitpid(holder, nullptr, 0);
   const CheckpointStore store(world, path());
-  EXPECT_ERROR(CheckpointStore(world, path() / "../c"), bad_file, "already");
+  fs::copy(path(), folder / "backup");
+  EXPECT_ERROR(CheckpointStore(world, path() / "../c"), bad_file, "another job");
   close(alive[1]);
 }
 

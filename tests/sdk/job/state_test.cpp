@@ -44,12 +44,12 @@ TEST(Seeding, TakesTheArgumentThenTheSettingAndElseDrawsOneForAllRanks) {
                            .to_vector<std::int64_t>();
       return all[0] != all[1];
     };
-    const std::uint64_t drawn = seed_everything(world);
+    const std::uint64_t drawn = seed_everything(world, {}, true);
     EXPECT_FALSE(differs(drawn));
     EXPECT_EQ(env.settings().seed, drawn);
     EXPECT_TRUE(differs(env.random().next()));
     EXPECT_NE(seed_everything(world), drawn);
-    EXPECT_EQ(seed_everything(world, ~std::uint64_t{0}, false), ~std::uint64_t{0});
+    EXPECT_EQ(seed_everything(world, ~std::uint64_t{0}), ~std::uint64_t{0});
     EXPECT_FALSE(differs(env.random().next()));
     EXPECT_ERROR(seed_everything(world, world.rank()), invalid_setting, "disagree on seed");
     Env with_setting({.seed = 0});

@@ -64,6 +64,10 @@ TEST_F(Loading, ASamplerIsReplacedAndTheOtherSettingsStay) {
   EXPECT_EQ(whole.options().prefetch, 7);
   EXPECT_EQ(flat(batches_of(whole.with_sampler(sequential_sampler()))), sequence(20));
   EXPECT_EQ(evaluate(world, model, {loader}).samples, kSamples);
+  EXPECT_EQ(
+      evaluate(world, model, {loader.with_batch_sampler(fixed_batches(random_sampler(), 5, true))})
+          .samples,
+      kSamples);
 }
 
 TEST_F(Loading, BucketsHoldSimilarLengthsAndAreReshuffled) {

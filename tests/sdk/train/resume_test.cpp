@@ -26,8 +26,25 @@ class Rotating final : public Sampler {
     return all;
   }
 
+  void nudge() { ++shift_; }
+
  private:
   int shift_ = 0;
+};
+
+// It shows where an evaluator's sampler has started.
+class FirstIndex final : public Metric {
+ public:
+  [[nodiscard]] State reset(const Runtime& /*runtime*/) const override { return {}; }
+  void update(State& tally, const Shard& shard, const Outputs& /*outputs*/) const override {
+    merge(tally, shard.samples.indices.front());
+  }
+  void merge(State& tally, const State& later) const override {
+    tally = tally.is_null() ? later : tally;
+  }
+  [[nodiscard]] Metrics compute(const State& tally) const override {
+    return {{"first", tally.as<double>()}};
+  }
 };
 
 // Fetches on the loader's thread, with noise for each sample.
@@ -74,16 +91,26 @@ class Teller final : public Callback {
 
 // A job with every kind of state.
 struct FullJob : Job {
-  FullJob(const fs::path& folder, const Options& settings = {}) : Job(settings) {
+  explicit FullJob(const fs::path& folder, const Options& settings = {}) : Job(settings) {
     options.checkpoints.folder = folder / "saved";
     options.callbacks.push_back(metrics_log(folder / "metrics", 2));
+    options.callbacks.push_back(
+        extra_evaluation({{data, {.batch = 7, .sampler = std::make_shared<Rotating>()}},
+                          "extra",
+                          Mode::test,
+                          {std::make_shared<FirstIndex>()}},
+                         train_epoch_end));
+    options.callbacks.push_back(named("second teller", std::make_shared<Teller>()));
+    options.functions = {
+        {train_begin, "add late", [this](Trainer& self) {
+           self.on(after_backward, "late", [this](Trainer&) { sampler->nudge(); }, every(4));
+         }}};
   }
 
   Trainer& trainer() {
     if (!made)
       made.emplace(world, deep, Optimizers{plain, adamw},
-                   DataLoader(noisy, {.batch = 5, .sampler = std::make_shared<Rotating>()}),
-                   options);
+                   DataLoader(noisy, {.batch = 5, .sampler = sampler}), options);
     return *made;
   }
 
@@ -107,15 +134,18 @@ struct FullJob : Job {
   Classifier deep{Sequential(first, ReLU(), Dropout(0.2), last)};
   Sgd plain{{.rate = 0.3, .momentum = 0.9}, first.parameters()};
   AdamW adamw{{.rate = 0.1}, last.parameters()};
+  const std::shared_ptr<Rotating> sampler = std::make_shared<Rotating>();
   const std::shared_ptr<Teller> teller = std::make_shared<Teller>();
-  TrainOptions options = quiet({.epochs = 3,
-                                .accumulate = 2,
-                                .precision = Type::f16,
-                                .scaler = ScalerOptions{.initial = 0x1p21, .interval = 2},
-                                .validation = {{data}},
-                                .checkpoints = {.every_epochs = 0},
-                                .callbacks = {teller, rate_schedule(3), clip_by_norm(0.3),
-                                              load_best_model({"accuracy", Better::lower})}});
+  TrainOptions options =
+      quiet({.epochs = 3,
+             .accumulate = 2,
+             .precision = Type::f16,
+             .scaler = ScalerOptions{.initial = 0x1p21, .interval = 2},
+             .validation = {{.data = {data, {.sampler = std::make_shared<Rotating>()}},
+                             .metrics = {std::make_shared<FirstIndex>(), accuracy_metric()}}},
+             .checkpoints = {.every_epochs = 0},
+             .callbacks = {teller, rate_schedule(3), clip_by_norm(0.3),
+                           load_best_model({"accuracy", Better::lower})}});
   std::optional<Trainer> made;
 };
 
@@ -199,13 +229,59 @@ TEST_F(Resuming, AfterAnExceptionAtAnyEventStartsFromAWholeStep) {
     const fs::path path = fresh();
     FullJob job(path);
     job.options.checkpoints.on_exception = true;
-    job.trainer().on(
-        event, "fail", [](Trainer&) { throw std::runtime_error("no luck"); }, once(call));
+    // It comes first, so that it keeps the other callbacks from their work.
+    job.options.functions.push_back(
+        {event, "fail", [](Trainer&) { throw std::runtime_error("no luck"); }, once(call)});
     EXPECT_ERROR(job.finish(), failed, "no luck");
     const auto saved = list_checkpoints(path / "saved");
     EXPECT_EQ(saved.empty() ? -1 : saved.back().step, step) << to_string(event);
     if (!saved.empty()) EXPECT_EQ(FullJob(path).finish(), expected) << to_string(event);
   }
+}
+
+TEST_F(Resuming, AfterACallbackHasChangedATensorWithinAStepHasNothingToStartFrom) {
+  const fs::path path = fresh();
+  FullJob job(path);
+  job.options.checkpoints.on_exception = true;
+  job.trainer().on(
+      after_backward, "change and fail",
+      [](Trainer& self) {
+        fill(self.model().parameters().at("a.bias"), 0);
+        throw std::runtime_error("no luck");
+      },
+      once(4));
+  EXPECT_ERROR(job.finish(), failed, "no luck");
+  EXPECT_TRUE(list_checkpoints(path / "saved").empty());
+}
+
+TEST_F(Resuming, AtTheEndOfAnEpochStillRefusesOtherBatchesAndAnotherRanking) {
+  Job job;
+  const fs::path path = fresh();
+  const auto train = [&](std::int64_t epochs, std::int64_t batch, const Monitor& monitor) {
+    Trainer(job.world, job.model, job.sgd,
+            {job.data, {.batch_sampler = fixed_batches(random_sampler(), batch)}},
+            quiet({.epochs = epochs,
+                   .validation = {{job.data}},
+                   .checkpoints = {.folder = path, .keep_best = 1, .monitor = monitor}}))
+        .fit();
+  };
+  train(1, 8, {});
+  EXPECT_ERROR(train(2, 16, {}), invalid_setting, "the sampler gives other batches");
+  EXPECT_ERROR(train(2, 8, {"accuracy", Better::higher}), invalid_setting,
+               "higher accuracy, but was lower loss");
+}
+
+TEST(ASignalInTheLastStep, StillEndsTheProgram) {
+  const TemporaryFolder folder;
+  const auto program = [] {
+    Job job;
+    Trainer(job.world, job.model, job.sgd, job.data,
+            quiet({.checkpoints = {std::getenv("FOLDER")},
+                   .functions = {{train_epoch_end, "signal", [](Trainer&) { raise(SIGTERM); }}}}))
+        .fit();
+  };
+  EXPECT_STATUS(in_new_process(program, {{"FOLDER", folder.path()}}), 128 + SIGTERM);
+  EXPECT_EQ(list_checkpoints(folder.path()).size(), 1);
 }
 
 TEST_F(Resuming, AfterAnInstructionHasFailedStartsFromTheStepBefore) {
@@ -359,7 +435,7 @@ TEST_F(Resuming, AfterTheDeathOfAPeerStartsFromItsLastStep) {
 TEST_F(Resuming, AfterASignalToOneRankStartsWhereAllHaveStopped) {
   const fs::path path = fresh();
   EXPECT_STATUS(with_trouble(path, [] { raise(SIGUSR1); }), 75);
-  EXPECT_EQ(list_checkpoints(path / "saved").at(0).step, 10);
+  EXPECT_EQ(list_checkpoints(path / "saved").at(0).step, 7);
   EXPECT_EQ(FullJob(path).finish(), FullJob(fresh()).finish());
   struct sigaction action{};
   sigaction(SIGUSR1, nullptr, &action);

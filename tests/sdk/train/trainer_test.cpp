@@ -170,20 +170,23 @@ TEST(TrainingOnRanks, SkipsAStepTogetherWhenOneShardOverflowsF16) {
                            .precision = Type::f16,
                            .scaler = ScalerOptions{.initial = 0x1p19, .interval = 2}}));
     Doubles scales;
+    int seen_overflows = 0;
     trainer.on(train_batch_end, "look", [&](Trainer& self) {
+      seen_overflows += self.state().has_overflowed ? 1 : 0;
       scales.push_back(self.scaler().scale());
       EXPECT_EQ(job.weights() == before, self.state().steps <= 2);
     });
     const TrainState state = trainer.fit();
     EXPECT_EQ(scales, (Doubles{0x1p18, 0x1p17, 0x1p17, 0x1p18, 0x1p17}));
     EXPECT_EQ(state.skipped_updates, 3);
+    EXPECT_EQ(seen_overflows, 3);
     EXPECT_EQ(state.updates, 2);
     job.env.close();
   };
   EXPECT_STATUS(on_ranks(2, rank), 0);
 }
 
-TEST(TrainingOnRanks, StopsAtOnceIfAllAskAndSoonIfOneDoes) {
+TEST(TrainingOnRanks, StopsAtTheSameStepWhoeverAsks) {
   const auto rank = [] {
     Job job;
     const auto steps_with = [&](int asker) {
@@ -193,7 +196,7 @@ TEST(TrainingOnRanks, StopsAtOnceIfAllAskAndSoonIfOneDoes) {
       return trainer.fit().steps;
     };
     EXPECT_EQ(steps_with(-1), 3);
-    EXPECT_EQ(steps_with(1), 7);
+    EXPECT_EQ(steps_with(1), 3);
     job.env.close();
   };
   EXPECT_STATUS(on_ranks(3, rank), 0);

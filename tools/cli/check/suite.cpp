@@ -39,9 +39,10 @@ Checks all_checks(const std::filesystem::path& file) {
 
 void keep_only(Checks& checks, const std::string& prefix) {
   std::set<std::string> wanted;
-  for (auto check = checks.rbegin(); check != checks.rend(); ++check) {
-    if (check->name.starts_with(prefix) || wanted.contains(check->name))
-      wanted.insert({check->name, check->needs});
+  for (std::size_t i = checks.size(); i-- > 0;) {
+    const Check& check = checks[i];
+    if (check.name.starts_with(prefix) || wanted.contains(check.name))
+      wanted.insert({check.name, check.needs});
   }
   std::erase_if(checks, [&](const Check& check) { return !wanted.contains(check.name); });
   if (checks.empty())

@@ -38,6 +38,9 @@ void call(std::string_view context, Entry entry, Arguments... arguments) {
 // For a buffer that refers to something. The memory is null if its allocation is empty.
 [[nodiscard]] lks_buffer place_of(const Buffer& buffer) noexcept;
 
+// A number that changes whenever an instruction is submitted that writes the buffer's allocation.
+[[nodiscard]] std::uint64_t version_of(const Buffer& buffer);
+
 // Calls function on this thread once the uses are due, as if it were a host instruction.
 void await(const Runtime& runtime, std::span<const Use> uses,
            const std::function<void(const Context&)>& function);

@@ -15,6 +15,6 @@ namespace lockstep {
 // trainer that resumes takes its checkpoint's instead. `per_rank` gives each rank a default stream
 // of its own, which no trainer draws on.
 std::uint64_t seed_everything(const Communicator& world, std::optional<std::uint64_t> seed = {},
-                              bool per_rank = true);
+                              bool per_rank = false);
 
 }  // namespace lockstep

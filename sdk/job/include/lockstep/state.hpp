@@ -55,7 +55,7 @@ class State {
 
   [[nodiscard]] bool is_null() const noexcept { return value_.index() == 0; }
 
-  // T is bool, an integer type, double, std::string, Tensor, List or Map. Throws if it holds
+  // T is bool, a number type, std::string, Tensor, List or Map. Throws if it holds
   // something else, or a number that does not fit.
   template <class T>
   [[nodiscard]] std::conditional_t<std::is_arithmetic_v<T>, T, const T&> as() const {
@@ -65,6 +65,8 @@ class State {
       if (const auto* own = std::get_if<std::uint64_t>(&value_); own && std::in_range<T>(*own))
         return static_cast<T>(*own);
       refuse_as(State(0));
+    } else if constexpr (std::same_as<T, float>) {
+      return static_cast<float>(as<double>());
     } else {
       if (const T* own = std::get_if<T>(&value_)) return *own;
       if constexpr (std::same_as<T, double>) {

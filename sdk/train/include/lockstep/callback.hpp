@@ -91,7 +91,7 @@ struct TrainFunction : std::function<void(Trainer&, const EventInfo&)> {
 
   template <std::invocable<Trainer&> Function>
   TrainFunction(Function of_trainer)
-      : function([of_trainer](Trainer& trainer, const EventInfo&) mutable {
+      : function([of_trainer = std::move(of_trainer)](Trainer& trainer, const EventInfo&) mutable {
           std::invoke(of_trainer, trainer);
         }) {}
 };
@@ -102,7 +102,9 @@ struct TrainFilter : std::function<bool(const Trainer&, std::uint64_t call)> {
 
   template <std::predicate<std::uint64_t> Function>
   TrainFilter(Function of_call)
-      : function([of_call](const Trainer&, std::uint64_t call) mutable { return of_call(call); }) {}
+      : function([of_call = std::move(of_call)](const Trainer&, std::uint64_t call) mutable {
+          return of_call(call);
+        }) {}
 };
 
 // NOLINTEND(google-explicit-constructor)
@@ -140,5 +142,8 @@ class Callback {
   // If so, the trainer adds no progress of its own.
   [[nodiscard]] virtual bool shows_progress() const { return false; }
 };
+
+// The same callback under another name, so that two of one kind can both keep their state.
+[[nodiscard]] std::shared_ptr<Callback> named(std::string name, std::shared_ptr<Callback> callback);
 
 }  // namespace lockstep

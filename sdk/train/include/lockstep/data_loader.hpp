@@ -29,8 +29,8 @@ struct LoaderOptions {
 // A value type. The dataset must outlive it.
 class DataLoader {
  public:
-  DataLoader(const Dataset& dataset,
-             LoaderOptions options = {});  // NOLINT(google-explicit-constructor)
+  // NOLINTNEXTLINE(google-explicit-constructor): a dataset serves where a loader is asked for.
+  DataLoader(const Dataset& dataset, LoaderOptions options = {});
   explicit DataLoader(const Dataset&&, LoaderOptions = {}) = delete;
 
   [[nodiscard]] const Dataset& dataset() const noexcept { return *dataset_; }

@@ -15,8 +15,10 @@ namespace lockstep {
 [[nodiscard]] std::shared_ptr<Callback> on_better_metric(Monitor monitor, TrainFunction function,
                                                          std::string name = "on_better_metric");
 
-// Runs one more evaluator, which needs a name, and adds its results to the trainer's metrics.
-[[nodiscard]] std::shared_ptr<Callback> extra_evaluation(
-    Evaluator evaluator, TrainEvent event = TrainEvent::train_epoch_end, TrainFilter filter = {});
+// Runs one more evaluator, which needs a name, and adds its results to the trainer's metrics. By
+// default it runs before each of the trainer's own evaluations or, with none, after each epoch.
+[[nodiscard]] std::shared_ptr<Callback> extra_evaluation(Evaluator evaluator,
+                                                         std::optional<TrainEvent> event = {},
+                                                         TrainFilter filter = {});
 
 }  // namespace lockstep

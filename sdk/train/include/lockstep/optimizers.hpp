@@ -28,14 +28,16 @@ class Optimizer {
   [[nodiscard]] State state_of(const std::string& name) const;
 
   // The kind, the rate, and each parameter's state. Neither call copies tensors: State::to does.
-  [[nodiscard]] State save() const;
-  void load(const State& saved);
+  // One with more state than that adds it to what these give and take.
+  [[nodiscard]] virtual State save() const;
+  virtual void load(const State& saved);
 
  protected:
   Optimizer(std::string kind, double rate, std::optional<Parameters> parameters);
 
   // `state` is this parameter's, and null at first.
-  virtual void update(const Tensor& parameter, const Tensor& gradient, State& state) = 0;
+  virtual void update(const std::string& name, const Tensor& parameter, const Tensor& gradient,
+                      State& state) = 0;
 
  private:
   std::string kind_;
@@ -50,7 +52,8 @@ class Sgd final : public Optimizer {
       : Optimizer("sgd", options.rate, std::move(parameters)), options_(options) {}
 
  private:
-  void update(const Tensor& parameter, const Tensor& gradient, State& state) override;
+  void update(const std::string& name, const Tensor& parameter, const Tensor& gradient,
+              State& state) override;
 
   SgdOptions options_;
 };
@@ -61,7 +64,8 @@ class AdamW final : public Optimizer {
       : Optimizer("adamw", options.rate, std::move(parameters)), options_(options) {}
 
  private:
-  void update(const Tensor& parameter, const Tensor& gradient, State& state) override;
+  void update(const std::string& name, const Tensor& parameter, const Tensor& gradient,
+              State& state) override;
 
   AdamWOptions options_;
 };

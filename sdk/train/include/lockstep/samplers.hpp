@@ -25,9 +25,10 @@ enum class Sampling : std::uint8_t {
 
 // The epoch that a sampler is asked for.
 struct EpochInfo {
-  std::int64_t samples;  // In the dataset.
-  std::int64_t number;   // From 0.
-  RandomStream random;   // It follows from the seed and the number.
+  std::int64_t samples;     // In the dataset.
+  std::int64_t number;      // From 0.
+  RandomStream random;      // It follows from the seed and the number.
+  bool is_training = true;  // If not, no sample should be left out.
 };
 
 class SamplerBase {
@@ -36,8 +37,7 @@ class SamplerBase {
 
   [[nodiscard]] virtual Sampling sampling() const { return Sampling::undeclared; }
 
-  // For one that keeps something between epochs. A checkpoint holds its state from before the
-  // epoch.
+  // For one that keeps something between epochs, or that a callback changes.
   [[nodiscard]] virtual State save() const { return {}; }
   virtual void load(const State& /*saved*/) {}
 };
@@ -64,7 +64,7 @@ class BatchSampler : public SamplerBase {
 [[nodiscard]] std::shared_ptr<Sampler> bucketed_sampler(std::vector<std::int64_t> lengths,
                                                         std::int64_t bucket);
 
-// Cuts a sampler's order into batches of `batch` samples.
+// Cuts a sampler's order into batches of `batch` samples. `drop_last` acts only in training.
 [[nodiscard]] std::shared_ptr<BatchSampler> fixed_batches(std::shared_ptr<Sampler> sampler,
                                                           std::int64_t batch,
                                                           bool drop_last = false);

@@ -68,6 +68,7 @@ struct TrainState {
   std::int64_t evaluated = 0;  // Samples in the latest evaluation.
   std::vector<double> epoch_seconds;
 
+  bool has_overflowed = false;  // So that the latest update is skipped. Set before its events.
   TrainOutcome outcome = TrainOutcome::none;  // Set before train_end.
 };
 
@@ -94,8 +95,8 @@ class Trainer {
   // parameters. If it throws on one rank, the communicator fails on all.
   TrainState fit();
 
-  // Each takes effect after the current batch or evaluation, or a few batches later if not all
-  // ranks ask. After stop, the job is finished for good. After suspend, fit() saves, and throws
+  // Each takes effect after the current batch or evaluation, on all ranks, even if only one asks.
+  // After stop, the job is finished for good. After suspend, fit() saves, and throws
   // ErrorCode::stopped, and a later job goes on.
   void stop() noexcept;
   void suspend();

@@ -142,8 +142,8 @@ void sum(const Trial& trial) {
                           double epsilon) {
     std::vector<long double> sums(outer * inner);
     Doubles tolerances(outer * inner);
-    for (int64_t i = 0; i < std::ssize(x); ++i) {
-      const int64_t output = i / (length * inner) * inner + i % inner;
+    for (int64_t i = 0; i < outer * length * inner; ++i) {
+      const int64_t output = i / inner / std::max<int64_t>(length, 1) * inner + i % inner;
       sums[output] += x[i];
       tolerances[output] += static_cast<double>(length) * epsilon * std::abs(x[i]);
     }

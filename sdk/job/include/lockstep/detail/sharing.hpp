@@ -1,8 +1,6 @@
 // Passes states and decisions between ranks. It may change at any time.
 #pragma once
 
-#include <deque>
-
 #include <lockstep/communicator.hpp>
 #include <lockstep/env.hpp>
 #include <lockstep/state.hpp>
@@ -24,22 +22,21 @@ namespace lockstep::detail {
 void check_agreement(const Communicator& world,
                      std::initializer_list<std::pair<std::string_view, std::uint64_t>> settings);
 
-// Lets ranks agree on when to leave a loop, without waiting for each other in every round.
+// Lets ranks agree on when to leave a loop. The votes have a communicator of their own, and wait
+// for no asynchronous device.
 class Ballot {
  public:
   explicit Ballot(Communicator world) : world_(std::move(world)) {}
 
-  // A wish is above 0, and is repeated until granted. Returns the greatest, in the same round on
-  // every rank, or 0. That is this round if all ranks wish or `waits`, and else a few rounds later.
-  [[nodiscard]] int poll(int wish, bool waits);
+  // Returns the greatest of all ranks' wishes.
+  [[nodiscard]] int poll(int wish);
 
   void abort(const std::string& cause) const noexcept { world_.abort(cause); }
 
  private:
-  std::optional<Env>
-      host_;  // Carries the votes of an asynchronous device, so that none waits for it.
+  std::optional<Env> host_;  // Carries them in place of such a device.
   Communicator world_;
-  std::deque<Tensor> open_;
+  Tensor vote_;
 };
 
 }  // namespace lockstep::detail

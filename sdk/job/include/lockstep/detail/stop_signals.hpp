@@ -14,7 +14,8 @@ class StopSignals {
   StopSignals& operator=(const StopSignals&) = delete;
   ~StopSignals();
 
-  [[nodiscard]] static bool have_come() noexcept;
+  // The latest that has come, or 0.
+  [[nodiscard]] static int latest() noexcept;
 };
 
 // Throws ErrorCode::stopped. If nothing catches that, the process exits with its status.
