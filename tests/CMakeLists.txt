@@ -80,11 +80,12 @@ lockstep_tests(job
     sdk/job/checkpoints_test.cpp
     sdk/job/collectives_test.cpp
     sdk/job/faults_test.cpp
+    sdk/job/processes_test.cpp
     sdk/job/safetensors_test.cpp
     sdk/job/state_test.cpp
     sdk/job/waiting_test.cpp
   LIBRARIES Lockstep::lockstep nlohmann_json::nlohmann_json
-  NEEDS lockstep)
+  NEEDS lockstep lockstep-heat)
 set(test_plugins LOCKSTEP_PLUGIN_PATH=${CMAKE_CURRENT_BINARY_DIR}/plugins)
 lockstep_test_again(Collectives.OfABackendThatHasNone job *MoveAny*/3:*ShardSum*/3:*Sends*/3
   ${test_plugins} LOCKSTEP_BACKEND=deferred)
@@ -109,7 +110,8 @@ foreach(tables IN ITEMS plain shorter shortest longer)
 endforeach()
 
 lockstep_tests(tools
-  SOURCES tools/check_test.cpp tools/config_test.cpp tools/plugins_test.cpp tools/run_test.cpp
+  SOURCES tools/check_test.cpp tools/config_test.cpp tools/health_test.cpp tools/plugins_test.cpp
+          tools/run_test.cpp
   LIBRARIES Lockstep::lockstep nlohmann_json::nlohmann_json
   NEEDS lockstep lockstep-fashion lockstep_faulty narrower_vectors ${flawed_plugins} ${plain_plugins})
 
@@ -124,6 +126,7 @@ find_program(NUMPY_PYTHON python3 VALIDATOR lockstep_has_numpy REQUIRED)
 lockstep_tests(end_to_end
   SOURCES
     end_to_end/fashion_test.cpp
+    end_to_end/heat_test.cpp
     end_to_end/idx_fuzz_test.cpp
     end_to_end/install_test.cpp
     end_to_end/kill_test.cpp
@@ -131,7 +134,7 @@ lockstep_tests(end_to_end
     end_to_end/same_bits_test.cpp
     end_to_end/simulated_gpu_test.cpp
   LIBRARIES nlohmann_json::nlohmann_json ZLIB::ZLIB
-  NEEDS lockstep lockstep-fashion)
+  NEEDS lockstep lockstep-fashion lockstep-heat)
 target_sources(end_to_end_tests PRIVATE ${PROJECT_SOURCE_DIR}/sdk/examples/fashion/idx.cpp)
 target_include_directories(end_to_end_tests PRIVATE ${PROJECT_SOURCE_DIR}/sdk/examples)
 target_link_libraries(end_to_end_tests PRIVATE fmt::fmt)

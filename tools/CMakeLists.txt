@@ -1,5 +1,7 @@
 find_package(CLI11 2.1 REQUIRED)
 find_package(nlohmann_json 3.10 REQUIRED)
+find_path(HWLOC_INCLUDE_DIR hwloc.h REQUIRED)
+find_library(HWLOC_LIBRARY hwloc REQUIRED)
 
 lockstep_program(lockstep
   cli/check.cpp
@@ -19,14 +21,26 @@ lockstep_program(lockstep
   cli/check/trial.cpp
   cli/check/verdict.cpp
   cli/config.cpp
+  cli/doctor.cpp
+  cli/health/devices.cpp
+  cli/health/examination.cpp
+  cli/health/host.cpp
   cli/main.cpp
   cli/new_plugin.cpp
   cli/plugins.cpp
+  cli/run/attempt.cpp
+  cli/run/binding.cpp
+  cli/run/flags.cpp
+  cli/run/guard.cpp
+  cli/run/job.cpp
   cli/run/rank_process.cpp
-  cli/run/supervisor.cpp)
+  cli/run/relay.cpp
+  cli/run/variables.cpp)
 target_include_directories(lockstep PRIVATE cli ${PROJECT_SOURCE_DIR}/sdk/job/src)
 target_compile_definitions(lockstep PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
-target_link_libraries(lockstep PRIVATE Lockstep::job CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json)
+target_link_libraries(lockstep PRIVATE Lockstep::job CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json
+  ${HWLOC_LIBRARY})
+target_include_directories(lockstep SYSTEM PRIVATE ${HWLOC_INCLUDE_DIR})
 target_compile_options(lockstep PRIVATE $<$<CONFIG:Release>:-O1>)  # It builds in half the time.
 
 add_executable(checkpoint_benchmark EXCLUDE_FROM_ALL benchmarks/checkpoint.cpp)

@@ -69,16 +69,28 @@ void describe_tables(const Tables& loaded, Json& plugin) {
     plugin["collectives"] = names_in(loaded.collectives->kinds, plugin::collective_name);
 }
 
-Json description_of(const lks_device_info& info) {
+Json health_of(const Tables& tables, const std::string& pci) {
+  lks_health_report report{sizeof(lks_health_report), LKS_HEALTH_UNKNOWN, -1,
+                           "the backend reports none"};
+  if (tables.health) {
+    report = {sizeof(lks_health_report), 0, 0, {}};
+    tables.health->read(pci.c_str(), &report);
+  }
+  return {
+      {"lost", report.state != LKS_HEALTH_UNKNOWN ? Json(report.state == LKS_HEALTH_LOST) : Json()},
+      {"uncorrected_errors",
+       report.uncorrected_errors >= 0 ? Json(report.uncorrected_errors) : Json()},
+      {"detail", std::string(report.detail, strnlen(report.detail, sizeof(report.detail)))}};
+}
+
+Json description_of(const Tables& tables, const lks_device_info& info) {
   const std::string pci(info.pci_address, strnlen(info.pci_address, sizeof(info.pci_address)));
-  int node = -1;
-  if (!pci.empty() &&
-      !(std::ifstream("/sys/bus/pci/devices/" + lower_case(pci) + "/numa_node") >> node))
-    node = -1;
+  const std::optional<int> node = numa_node_at(pci);
   return {{"name", std::string(info.name, strnlen(info.name, sizeof(info.name)))},
           {"memory_bytes", info.memory_bytes},
           {"pci_address", pci.empty() ? Json() : Json(pci)},
-          {"numa_node", node < 0 ? Json() : Json(node)},
+          {"numa_node", node ? Json(*node) : Json()},
+          {"health", health_of(tables, pci)},
           {"accelerator", (info.flags & LKS_DEVICE_ACCELERATOR) != 0},
           {"asynchronous", (info.flags & LKS_DEVICE_ASYNCHRONOUS) != 0},
           {"host_addressable", (info.flags & LKS_DEVICE_HOST_ADDRESSABLE) != 0}};
@@ -94,7 +106,7 @@ void describe_devices(const BarePlugin& loaded, Json& plugin) {
     lks_device_info info{};
     info.struct_size = sizeof(info);
     call("", backend.device_describe, &loaded.host, index, &info);
-    plugin["devices"].push_back(description_of(info));
+    plugin["devices"].push_back(description_of(loaded.tables, info));
   }
 }
 

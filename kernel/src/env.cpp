@@ -6,6 +6,7 @@
 #include <lockstep/env.hpp>
 
 #include "core.hpp"
+#include "forking.hpp"
 #include "plugin_search.hpp"
 
 namespace lockstep {
@@ -28,7 +29,15 @@ void keep_for_good(const Runtime& runtime) {
   kKept->push_back(runtime);
 }
 
+std::shared_ptr<Core> make_core(const Options& options) {
+  watch_for_forks();
+  return {new Core(Config(options), options.window_bytes), [](const Core* core) {
+            if (!is_forked_child) delete core;
+          }};
+}
+
 bool begin_shutdown(Core& core, Phase next) {
+  if (is_forked_child) return false;
   Phase running = Phase::running;
   return core.phase.compare_exchange_strong(running, next);
 }
@@ -73,8 +82,7 @@ Core::Core(const Config& config, std::size_t window_bytes)
 }  // namespace detail
 
 Env::Env(const Options& options)
-    : Runtime(std::make_shared<detail::Core>(detail::Config(options), options.window_bytes)),
-      exceptions_at_start_(std::uncaught_exceptions()) {}
+    : Runtime(detail::make_core(options)), exceptions_at_start_(std::uncaught_exceptions()) {}
 
 Env::~Env() {
   // Inside an instruction, as when a host function calls exit(), the work can never finish.
@@ -87,6 +95,7 @@ Env::~Env() {
 }
 
 void Env::close() {
+  detail::check_not_forked();
   if (detail::InsideInstruction::now()) {
     throw Error(ErrorCode::invalid_argument, "cannot close an Env inside an instruction");
   }

@@ -61,7 +61,7 @@ Error as_error(const std::exception_ptr& exception) {
 
 int exit_status(const std::exception& error) noexcept {
   const auto* ours = dynamic_cast<const Error*>(&error);
-  if (ours != nullptr && ours->code() == ErrorCode::stopped) return 75;
+  if (ours != nullptr && ours->code() == ErrorCode::stopped) return kStoppedStatus;
   return ours != nullptr && ours->code() == ErrorCode::invalid_setting ? 2 : 1;
 }
 

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "core.hpp"
+#include "forking.hpp"
 
 namespace lockstep::detail {
 namespace {
@@ -48,6 +49,7 @@ std::shared_ptr<Allocation> MemoryPool::make_handle(const Runtime& runtime, Memo
     if (allocation->balance.fetch_sub(weight, std::memory_order_acq_rel) == weight)
       free(allocation, true);
   };
+  check_not_forked();
   return {new Allocation{.runtime = runtime, .kind = kind, .size = bytes}, drop_handle};
 }
 
@@ -145,12 +147,14 @@ const MemoryPool::Extent* MemoryPool::overlap(const void* address, std::size_t b
 }
 
 bool MemoryPool::is_being_unwrapped(const void* address, std::size_t bytes) {
+  check_not_forked();
   const std::scoped_lock lock(mutex_);
   const Extent* extent = overlap(address, bytes);
   return extent != nullptr && extent->wrap && extent->wrap->expired();
 }
 
 void MemoryPool::free(Allocation* allocation, bool was_held) noexcept {
+  if (is_forked_child) return;
   const std::unique_ptr<Allocation> owner(allocation);
   Core& core = Internals::core(allocation->runtime);
   core.memory.take_back(*allocation);

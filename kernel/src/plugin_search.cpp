@@ -118,6 +118,16 @@ std::map<std::string, PluginFile> installed_plugins() {
   return installed_plugins(config);
 }
 
+Choice chosen_backend() {
+  const Config config({});
+  Choice choice{config.settings().backend, {}};
+  std::string passed_over;
+  if (choice.backend == "auto") choice.backend = first_accelerator(config, passed_over);
+  if (const auto device = config.find("device"))
+    choice.device = static_cast<int>(device->integer(0, INT32_MAX));
+  return choice;
+}
+
 std::string backend_in(const fs::path& file) {
   const std::string stem = file.stem();
   return lower_case(stem.substr(stem.starts_with(kPrefix) ? kPrefix.size() : 0));

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include <lockstep/detail/backend.hpp>
+#include <lockstep/detail/setup.hpp>
 
 namespace lockstep::detail {
 namespace {
@@ -39,6 +40,20 @@ std::vector<int> allowed_processors() {
     if (CPU_ISSET_S(processor, bytes, mask.data())) allowed.push_back(static_cast<int>(processor));
   }
   return allowed;
+}
+
+fs::path host_root() {
+  const char* given = std::getenv("LOCKSTEP_HOST_ROOT");
+  return given != nullptr && *given != '\0' ? given : "/";
+}
+
+std::optional<int> numa_node_at(const std::string& pci_address) {
+  int node = -1;
+  const bool is_read =
+      !pci_address.empty() &&
+      std::ifstream(host_root() / "sys/bus/pci/devices" / lower_case(pci_address) / "numa_node") >>
+          node;
+  return is_read && node >= 0 ? std::optional(node) : std::nullopt;
 }
 
 std::optional<double> read_quota(const fs::path& root) {

@@ -4,6 +4,7 @@
 #include <lockstep/runtime.hpp>
 
 #include "core.hpp"
+#include "forking.hpp"
 #include "logger.hpp"
 #include "transfers.hpp"
 
@@ -108,6 +109,12 @@ const void* attachment(const Runtime& runtime, AttachmentMaker maker) {
   core.attachments = std::move(entry);
   core.first_attachment = core.attachments.get();
   return core.attachments->object.get();
+}
+
+void check_usable(const Runtime& /*runtime*/) { check_not_forked(); }
+
+Activity activity_of(const Runtime& runtime) {
+  return Internals::core(runtime).scheduler.window().activity();
 }
 
 const Seeding& seeding_of(const Runtime& runtime) noexcept {

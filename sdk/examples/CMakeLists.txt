@@ -4,6 +4,9 @@ find_package(ZLIB REQUIRED)
 lockstep_program(lockstep-fashion fashion/flags.cpp fashion/idx.cpp fashion/main.cpp)
 target_link_libraries(lockstep-fashion PRIVATE Lockstep::lockstep CLI11::CLI11 fmt::fmt ZLIB::ZLIB)
 
+lockstep_program(lockstep-heat heat/main.cpp)
+target_link_libraries(lockstep-heat PRIVATE Lockstep::lockstep)
+
 # The projects that build against an installed tree, which the tests do. This shows them to the linter.
 if(LOCKSTEP_TESTS)
   find_package(OpenCL REQUIRED)

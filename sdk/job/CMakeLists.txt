@@ -15,6 +15,7 @@ lockstep_library(job
   src/health.cpp
   src/join.cpp
   src/membership.cpp
+  src/pulse.cpp
   src/safetensors_reader.cpp
   src/safetensors_writer.cpp
   src/seeding.cpp

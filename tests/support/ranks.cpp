@@ -31,8 +31,10 @@ Outcome rerun(const std::function<Command(const Command&)>& wrap, const std::fun
 
 }  // namespace
 
-Outcome on_ranks(int ranks, const std::function<void()>& body, const Variables& variables) {
-  return rerun([&](const Command& command) { return launch(ranks, command); }, body, variables);
+Outcome on_ranks(int ranks, const std::function<void()>& body, const Variables& variables,
+                 const Command& options) {
+  return rerun([&](const Command& command) { return launch(ranks, command, options); }, body,
+               variables);
 }
 
 Outcome in_new_process(const std::function<void()>& body, const Variables& variables) {

@@ -9,7 +9,8 @@ namespace lockstep::test {
 
 // Each starts the current test again, and there runs `body` and exits: with 1 if an expectation
 // has failed or an exception has come out, which is then printed. A test may call one of them once.
-Outcome on_ranks(int ranks, const std::function<void()>& body, const Variables& variables = {});
+Outcome on_ranks(int ranks, const std::function<void()>& body, const Variables& variables = {},
+                 const Command& options = {});
 Outcome in_new_process(const std::function<void()>& body, const Variables& variables = {});
 
 // The rank of this process, before it has an Env.

@@ -1,42 +1,13 @@
-#include <gmock/gmock.h>
-
 #include <csignal>
-#include <sstream>
+#include <deque>
+#include <set>
 
-#include "support/errors.hpp"
-#include "support/process.hpp"
-#include "support/surroundings.hpp"
+#include "tools/jobs.hpp"
 
 namespace lockstep::test {
 namespace {
 
 using testing::UnorderedElementsAre;
-
-Command shell(int ranks, const std::string& script, const Command& options = {}) {
-  return launch(ranks, {"sh", "-c", script}, options);
-}
-
-std::vector<std::string> lines_of(const std::string& text) {
-  std::vector<std::string> lines;
-  std::istringstream stream(text);
-  for (std::string line; std::getline(stream, line);) lines.push_back(line);
-  return lines;
-}
-
-std::vector<std::string> await_lines(const Process& process, std::size_t count) {
-  EXPECT_TRUE(eventually([&] { return lines_of(process.out_so_far()).size() >= count; }));
-  return lines_of(process.out_so_far());
-}
-
-// A zombie has ended too: in a container there may be nobody to reap it.
-bool all_end(const std::vector<std::string>& ids) {
-  return eventually([&] {
-    return std::ranges::all_of(ids, [](const std::string& id) {
-      const std::string state = read_file("/proc/" + id + "/stat");
-      return state.empty() || state.find(") Z ") != std::string::npos;
-    });
-  });
-}
 
 TEST(Run, TellsEachRankItsPlace) {
   const Outcome outcome =
@@ -58,11 +29,65 @@ TEST(Run, GivesItsInputToRankZeroAlone) {
   EXPECT_THAT(lines_of(outcome.out), UnorderedElementsAre("0:hello", "1:"));
 }
 
-TEST(Run, StopsTheOthersWhenARankExitsWithAFailure) {
-  const Outcome outcome = run(shell(3, "[ $LOCKSTEP_RANK = 1 ] && exit 7; exec sleep 1000"));
+TEST(Run, AlsoSetsTheVariablesOfTorchrunWithAPortOfItsOwn) {
+  const std::string script =
+      "echo $RANK $LOCAL_RANK $WORLD_SIZE $LOCAL_WORLD_SIZE $MASTER_ADDR $MASTER_PORT; exec sleep "
+      "1000";
+  std::deque<Process> jobs;
+  std::set<std::string> lines;
+  for (int job = 0; job < 5; ++job) jobs.emplace_back(shell(1, script));
+  for (const Process& job : jobs) lines.insert(await_lines(job, 1).at(0));
+  EXPECT_EQ(lines.size(), 5);
+  EXPECT_TRUE(lines.begin()->starts_with("0 0 1 1 127.0.0.1 "));
+}
+
+TEST(Run, StopsTheOthersWhenARankFailsAndShowsItsLastOutput) {
+  const Outcome outcome =
+      run(shell(3, "[ $LOCKSTEP_RANK = 1 ] || exec sleep 1000; seq 100; exit 7"));
   EXPECT_STATUS(outcome, 7);
-  EXPECT_THAT(lines_of(outcome.err),
-              UnorderedElementsAre(testing::MatchesRegex("lockstep: rank 1 .* with status 7")));
+  const auto lines = lines_of(outcome.err);
+  ASSERT_GE(lines.size(), 12) << outcome;
+  EXPECT_THAT(lines[0],
+              testing::MatchesRegex("lockstep: rank 1 .* with status 7. Its last output:"));
+  EXPECT_EQ(lines[1], "  | 91");
+  EXPECT_EQ(lines[10], "  | 100");
+  EXPECT_EQ(lines[11], "lockstep: the health check has found no hardware fault");
+}
+
+TEST(Run, KeepsEachRanksOutputAcrossRestarts) {
+  const TemporaryFolder folder;
+  const Outcome outcome =
+      run(shell(1, "echo out $LOCKSTEP_RESTART_COUNT >&2; [ $LOCKSTEP_RESTART_COUNT = 1 ]",
+                {"--log-dir", folder / "a b", "--restart", "always"}));
+  EXPECT_STATUS(outcome, 0);
+  EXPECT_EQ(read_file(folder / "a b/rank-0.log"), "out 0\nlockstep: restart 1\nout 1\n");
+  EXPECT_STATUS(run(shell(2, "echo $RANK", {"--log-dir", folder.path()})), 0);
+  EXPECT_EQ(read_file(folder / "rank-1.log"), "1\n");
+  EXPECT_STATUS(run(shell(1, "true", {"--log-dir", folder / "rank-1.log/below"})), 2);
+}
+
+TEST(Run, EndsWhenNobodyReadsItsOutputAnyMore) {
+  EXPECT_EQ(run({"sh", "-c", BUILD_FOLDER "/bin/lockstep run -n 2 -- yes | head -1"}).out, "y\n");
+}
+
+TEST(Run, GoesOnUnderNohup) {
+  const TemporaryFolder folder;
+  Command command = shell(2, R"(echo ready; until [ -e "$FLAG" ]; do sleep 0.01; done)");
+  command.insert(command.begin(), "nohup");
+  Process job(command, {{"FLAG", folder / "flag"}});
+  await_lines(job, 2);
+  kill(job.id(), SIGHUP);
+  write_file(folder / "flag", "");
+  EXPECT_STATUS(job.wait(), 0);
+}
+
+TEST(Run, ASecondInterruptKills) {
+  Process job(shell(1, "trap 'echo noted' INT; echo ready; while :; do sleep 0.01; done"));
+  await_lines(job, 1);
+  kill(job.id(), SIGINT);
+  await_lines(job, 2);
+  kill(job.id(), SIGINT);
+  EXPECT_STATUS(job.wait(), 128 + SIGKILL);
 }
 
 TEST(Run, NamesTheSignalThatKilledARank) {
@@ -100,17 +125,20 @@ TEST(Run, KillsARankThatOutstaysTheGrace) {
 }
 
 TEST(Run, LeavesNoChildOfARankBehind) {
-  const Outcome outcome = run(shell(2, "sleep 1000 & echo $!"));
+  const Outcome outcome = run(shell(2, "setsid sleep 1000 & echo $!"));
   EXPECT_STATUS(outcome, 0);
   ASSERT_EQ(lines_of(outcome.out).size(), 2);
   EXPECT_TRUE(all_end(lines_of(outcome.out)));
 }
 
-TEST(Run, TheRanksEndWhenTheLauncherIsKilled) {
-  Process job(shell(2, "echo $$; exec sleep 1000"));
-  const auto ranks = await_lines(job, 2);
-  kill(job.id(), SIGKILL);
-  EXPECT_TRUE(all_end(ranks));
+TEST(Run, TheRanksAndTheirChildrenEndWhenEitherHalfOfTheLauncherIsKilled) {
+  for (const bool kills_supervisor : {false, true}) {
+    Process job(shell(2, "setsid sleep 1000 & printf '%s\\n' $PPID $$ $!; exec sleep 1000"));
+    const auto all = await_lines(job, 6);
+    kill(kills_supervisor ? std::stoi(all[0]) : job.id(), SIGKILL);
+    EXPECT_STATUS(job.wait(), 128 + SIGKILL);
+    EXPECT_TRUE(all_end(all));
+  }
 }
 
 TEST(Run, WrongUsageIsNamed) {
@@ -120,6 +148,9 @@ TEST(Run, WrongUsageIsNamed) {
       {{lockstep, "rnu"}, "no subcommand \"rnu\""},
       {launch(1, {"true"}, {"--grace", "nan"}), "--grace"},
       {launch(0, {"true"}), "-n"},
+      {{lockstep, "run", "-n", "3:2", "--", "true"}, "from 3 to"},
+      {launch(1, {"true"}, {"--restart", "often"}), "often"},
+      {launch(1, {"true"}, {"--numa", "999"}), "no NUMA node 999"},
       {launch(2, {}), "needs a command"},
       {{lockstep, "run", "-n", "2", "true"}, "after --"},
       {launch(2, {"true"}, {"--ranks"}), "--ranks"},
@@ -149,8 +180,8 @@ TEST(Run, RaisesItsLimitOfOpenFilesOrSaysThatItCannot) {
         {"sh", "-c",
          "ulimit " + limit + " 32; " BUILD_FOLDER "/bin/lockstep run -n 26 -- sh -c 'ulimit -n'"});
   };
-  EXPECT_TRUE(has_all(under("-Sn").out, {"90\n"}));
-  EXPECT_TRUE(has_all(under("-n").err, {"26 ranks need 90 open files"}));
+  EXPECT_TRUE(has_all(under("-Sn").out, {"220\n"}));
+  EXPECT_TRUE(has_all(under("-n").err, {"26 ranks need 220 open files"}));
 }
 
 }  // namespace

@@ -12,9 +12,10 @@ void add_config_command(CLI::App& app);
 
 void add_new_plugin_command(CLI::App& app);
 
-// `status` is set to 1 for a plugin that is broken, or fails.
+// `status` is set to 1 for a plugin that is broken or fails, and for a fault.
 void add_plugin_commands(CLI::App& app, int& status);
 void add_check_command(CLI::App& app, int& status);
+void add_doctor_command(CLI::App& app, int& status);
 
 // The file that NAME|FILE on a command line means.
 [[nodiscard]] std::filesystem::path plugin_file(const std::string& given);

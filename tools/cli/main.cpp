@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <cmath>
 #include <exception>
 #include <string_view>
 
@@ -11,7 +10,8 @@
 #include <lockstep/error.hpp>
 
 #include "commands.hpp"
-#include "run/supervisor.hpp"
+#include "run/flags.hpp"
+#include "run/job.hpp"
 
 namespace lockstep::cli {
 namespace {
@@ -24,23 +24,12 @@ int dispatch(int argc, char** argv) {
   app.require_subcommand(1);
 
   RunOptions options;
-  double grace = options.grace.count();
-  CLI::App& run_command = *app.add_subcommand("run", "Start and supervise the ranks of a job");
-  run_command.add_option("-n", options.ranks, "How many ranks to start")
-      ->type_name("N")
-      ->required()
-      ->check(CLI::Range(1, 1024));
-  run_command
-      .add_option("--grace", grace, "How long a rank may take to stop before it is killed (30)")
-      ->type_name("SECONDS")
-      ->check(CLI::Range(0.0, 1e6));
-  run_command.footer(
-      "The command follows after --:\n  lockstep run -n 2 -- lockstep-fashion --epochs 1");
-  run_command.allow_extras();
+  CLI::App& run_command = add_run_command(app, options);
 
   int status = 0;
   add_plugin_commands(app, status);
   add_check_command(app, status);
+  add_doctor_command(app, status);
   add_new_plugin_command(app);
   add_config_command(app);
   std::vector<std::string> names;
@@ -57,7 +46,6 @@ int dispatch(int argc, char** argv) {
     }
     app.parse(static_cast<int>(dashes - argv), argv);
     if (!runs) return status;
-    if (std::isnan(grace)) throw CLI::ValidationError("--grace is not a number");
     if (const auto extras = run_command.remaining();
         !extras.empty() && extras.front().starts_with('-')) {
       throw CLI::ValidationError(fmt::format("run has no option {}", extras.front()));
@@ -72,7 +60,6 @@ int dispatch(int argc, char** argv) {
     fmt::print(stderr, "lockstep: {}\nSee lockstep --help.\n", error.what());
     return kWrongUsage;
   }
-  options.grace = std::chrono::duration<double>(grace);
   options.command.assign(dashes + 1, end);
   return run(options);
 }

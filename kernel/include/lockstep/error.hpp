@@ -62,6 +62,9 @@ class InstructionError : public Error {
 // Any exception as an Error, with its message and the nearest code.
 [[nodiscard]] Error as_error(const std::exception_ptr& exception);
 
+// The exit status of a job that has saved its state and stopped on request.
+inline constexpr int kStoppedStatus = 75;
+
 // The status that a program should exit with: 2 for a wrong setting, 75 once stopped, else 1.
 [[nodiscard]] int exit_status(const std::exception& error) noexcept;
 

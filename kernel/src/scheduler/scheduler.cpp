@@ -5,6 +5,7 @@
 
 #include <thread>
 
+#include "forking.hpp"
 #include "scheduler/visit.hpp"
 
 namespace lockstep::detail {
@@ -20,6 +21,7 @@ constexpr std::chrono::milliseconds kNeglect{10};
 constexpr int kLongestRun = 256;
 
 void check_outside(std::string_view action) {
+  check_not_forked();
   if (!InsideInstruction::now()) return;
   throw Error(
       ErrorCode::invalid_argument,
@@ -89,8 +91,8 @@ void Scheduler::await(const Instruction& instruction, bool selective) {
 }
 
 void Scheduler::drain() {
-  const NodeId horizon = window_.horizon();
   check_outside("wait");
+  const NodeId horizon = window_.horizon();
   const auto done = [&] { return window_.is_finished_below(horizon); };
   if (done()) return;
   Visit visit(*this, kAllSlots, horizon);

@@ -110,6 +110,15 @@ bool Window::has_room() {
   return occupied_ < kSlots || finished_.any();
 }
 
+Activity Window::activity() {
+  const std::scoped_lock lock(lock_);
+  for (std::size_t word = 0; word < kSlotWords; ++word) reclaim(word);
+  const NodeId oldest =
+      std::ranges::min(occupants_, {}, [](NodeId id) { return id - 1; });  // 0 comes last.
+  return {horizon_ / kSlots - 1 - occupied_, occupied_,
+          oldest != 0 ? at(slot_of(oldest)).name : ""};
+}
+
 NodeId Window::writer_of(const Allocation& allocation) {
   const std::scoped_lock lock(lock_);
   return allocation.writer;

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <memory>
 
+#include <lockstep/detail/backend.hpp>
 #include <lockstep/detail/task.hpp>
 
 #include "scheduler/backoff.hpp"
@@ -30,6 +31,8 @@ class Window {
   // The number above all that have been entered.
   [[nodiscard]] NodeId horizon();
   [[nodiscard]] bool is_finished_below(NodeId horizon);
+
+  [[nodiscard]] Activity activity();
 
   // The latest instruction that changes the allocation, or 0.
   [[nodiscard]] NodeId writer_of(const Allocation& allocation);

@@ -27,7 +27,6 @@ Group::Group(const lks_group& group)
       mailboxes_(reinterpret_cast<std::byte*>(pipes_ + std::ptrdiff_t{size_} * size_)) {}
 
 Group::~Group() {
-  if (getpid() != process_) return;  // A forked child does not speak for the rank.
   members_[rank_].left = 1;
   doorbell().ring();
 }

@@ -112,7 +112,6 @@ class Group {
   Member* const members_;
   Pipe* const pipes_;
   std::byte* const mailboxes_;
-  const pid_t process_ = getpid();
   std::uint64_t round_ = 0;
   bool swapped_ = false;
   std::atomic_flag has_cause_;

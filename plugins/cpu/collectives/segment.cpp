@@ -42,7 +42,7 @@ Segment::Segment(const lks_group& group, std::size_t bytes) : bytes_(bytes) {
     open(group);
   }
   const struct flock lock = byte_of(group.rank);
-  check(fcntl(file_.descriptor, F_SETLK, &lock) == 0, "lock");
+  check(fcntl(file_.get(), F_SETLK, &lock) == 0, "lock");
 
   // Rank 0 must keep the file open until all have it, and nobody may be taken for dead before that.
   const plugin::Store store(group.store);
@@ -53,8 +53,9 @@ Segment::Segment(const lks_group& group, std::size_t bytes) : bytes_(bytes) {
   if (group.size > 1) store.put("shm/attached", "");
   if (group.rank != 0) static_cast<void>(store.get(0, "shm/attached"));
 
-  void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file_.descriptor, 0);
+  void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file_.get(), 0);
   check(address != MAP_FAILED, "map");
+  madvise(address, bytes, MADV_DONTFORK);
   data_ = static_cast<std::byte*>(address);
 }
 
@@ -63,13 +64,13 @@ Segment::~Segment() { munmap(data_, bytes_); }
 void Segment::create(const lks_group& group) {
   std::random_device entropy;
   const std::string name = fmt::format("lockstep-{:08x}{:08x}", entropy(), entropy());
-  file_.descriptor = memfd_create(name.c_str(), MFD_CLOEXEC);
-  check(file_.descriptor >= 0, "create");
-  check(ftruncate(file_.descriptor, static_cast<off_t>(bytes_)) == 0, "size");
+  file_.reset(memfd_create(name.c_str(), MFD_CLOEXEC));
+  check(file_.get() >= 0, "create");
+  check(ftruncate(file_.get(), static_cast<off_t>(bytes_)) == 0, "size");
   if (group.size == 1) return;
   const plugin::Store store(group.store);
   store.put("shm/name", name);
-  store.put("shm/path", fmt::format("/proc/{}/fd/{}", getpid(), file_.descriptor));
+  store.put("shm/path", fmt::format("/proc/{}/fd/{}", getpid(), file_.get()));
 }
 
 void Segment::open(const lks_group& group) {
@@ -86,13 +87,13 @@ void Segment::open(const lks_group& group) {
                     path, unreadable ? unreadable.message() : "it is another file"),
         0);
   }
-  file_.descriptor = ::open(path.c_str(), O_RDWR | O_CLOEXEC);
-  check(file_.descriptor >= 0, "open");
+  file_.reset(::open(path.c_str(), O_RDWR | O_CLOEXEC));
+  check(file_.get() >= 0, "open");
 }
 
 bool Segment::is_alive(int rank) const {
   struct flock lock = byte_of(rank);
-  return fcntl(file_.descriptor, F_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
+  return fcntl(file_.get(), F_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
 }
 
 }  // namespace lockstep::cpu

@@ -11,6 +11,7 @@
 #include <utility>
 
 #include <lockstep/plugin/abi.h>
+#include <lockstep/plugin/detail/own_descriptor.hpp>
 
 namespace lockstep::cpu {
 
@@ -28,22 +29,11 @@ class Segment {
   [[nodiscard]] bool is_alive(int rank) const;
 
  private:
-  struct File {
-    int descriptor = -1;
-
-    File() = default;
-    File(const File&) = delete;
-    File& operator=(const File&) = delete;
-    ~File() {
-      if (descriptor >= 0) close(descriptor);
-    }
-  };
-
   void create(const lks_group& group);
   void open(const lks_group& group);
 
   const std::size_t bytes_;
-  File file_;
+  plugin::detail::OwnDescriptor file_;
   std::byte* data_ = nullptr;
 };
 

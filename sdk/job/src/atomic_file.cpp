@@ -27,14 +27,17 @@ AtomicFile::AtomicFile(const fs::path& path) : shown_(path) {
 
   std::random_device entropy;
   draft_ = target_.parent_path() / fmt::format(".lockstep-{:08x}{:08x}.part", entropy(), entropy());
-  descriptor_ = open(draft_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+  // A file with no name cannot be left behind by a crash. Not every file system has those.
+  descriptor_ = open(target_.parent_path().c_str(), O_WRONLY | O_TMPFILE | O_CLOEXEC, 0666);
+  has_name_ = descriptor_ < 0;
+  if (has_name_) descriptor_ = open(draft_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
   check(descriptor_ >= 0);
   if (exists) fchmod(descriptor_, earlier.st_mode & 0777U);
 }
 
 AtomicFile::~AtomicFile() {
   close(descriptor_);
-  if (!draft_.empty()) unlink(draft_.c_str());
+  if (has_name_) unlink(draft_.c_str());
 }
 
 void AtomicFile::write(std::span<const std::byte> bytes) {
@@ -50,8 +53,16 @@ void AtomicFile::write(std::span<const std::byte> bytes) {
 
 void AtomicFile::commit() {
   check(fsync(descriptor_) == 0);
-  check(rename(draft_.c_str(), target_.c_str()) == 0);
-  draft_.clear();
+  const auto link_as = [&](const fs::path& name) {
+    return linkat(AT_FDCWD, fmt::format("/proc/self/fd/{}", descriptor_).c_str(), AT_FDCWD,
+                  name.c_str(), AT_SYMLINK_FOLLOW) == 0;
+  };
+  if (!has_name_ && !link_as(target_)) {  // A link replaces nothing.
+    check(errno == EEXIST && link_as(draft_));
+    has_name_ = true;
+  }
+  if (has_name_) check(rename(draft_.c_str(), target_.c_str()) == 0);
+  has_name_ = false;
   sync_folder(target_.parent_path());
 }
 

@@ -28,7 +28,8 @@ class AtomicFile {
 
   const std::filesystem::path shown_;
   std::filesystem::path target_;
-  std::filesystem::path draft_;  // Empty once renamed.
+  std::filesystem::path draft_;
+  bool has_name_ = false;  // Whether the file is there as the draft.
   int descriptor_ = -1;
 };
 

@@ -67,8 +67,19 @@ void from_to(Membership& membership, const lks_collective& collective, const Ten
 }  // namespace
 
 const Runtime& Communicator::runtime() const noexcept { return membership_->runtime(); }
-int Communicator::rank() const noexcept { return runtime().settings().placement.rank; }
-int Communicator::size() const noexcept { return runtime().settings().placement.world_size; }
+int Communicator::rank() const noexcept { return membership_->place().rank; }
+int Communicator::size() const noexcept { return membership_->place().world_size; }
+
+Communicator Communicator::group(const std::vector<int>& ranks) const {
+  std::vector<int> members;
+  for (const int member : ranks) {
+    if (std::ranges::count(ranks, member) > 1) refuse("group", "rank {} is named twice", member);
+    members.push_back(membership_->in_job(checked_rank(*this, "group", member)));
+  }
+  if (std::ranges::count(ranks, rank()) == 0)
+    refuse("group", "only its members may call this, and rank {} is none", rank());
+  return Communicator(detail::join_group(runtime(), std::move(members)));
+}
 
 void Communicator::abort(const std::string& cause) const noexcept {
   membership_->abort(cause.c_str());

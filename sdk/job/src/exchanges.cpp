@@ -97,8 +97,8 @@ class Supervised final : public Direct {
     Channel& host = plan.membership->host();
     Comparisons& comparisons = plan.membership->comparisons();
     if (context.is_settled && comparison_ == 0) {
-      comparison_ = comparisons.add(std::make_unique<Comparison>(
-          host, plan.collective, plan.membership->runtime().settings().placement));
+      comparison_ = comparisons.add(
+          std::make_unique<Comparison>(host, plan.collective, plan.membership->place()));
       check_at_ = Clock::now() + kCheckInterval;
     }
     const bool agreed = comparison_ != 0 && comparisons.has_ended(comparison_);

@@ -1,6 +1,7 @@
 #include <cstring>
 
 #include <lockstep/detail/backend.hpp>
+#include <lockstep/detail/setup.hpp>
 #include <lockstep/health.hpp>
 
 namespace lockstep {
@@ -16,6 +17,10 @@ Health health(const Runtime& runtime) {
   if (report.state != LKS_HEALTH_UNKNOWN) result.lost = report.state == LKS_HEALTH_LOST;
   if (report.uncorrected_errors >= 0) result.uncorrected_errors = report.uncorrected_errors;
   return result;
+}
+
+std::optional<int> numa_node(const Runtime& runtime) {
+  return detail::numa_node_at(runtime.device().pci_address);
 }
 
 }  // namespace lockstep

@@ -13,7 +13,7 @@
 #include <lockstep/plugin/error.hpp>
 
 #include "membership.hpp"
-#include "store_client.hpp"
+#include "pulse.hpp"
 
 namespace lockstep {
 namespace {
@@ -29,9 +29,8 @@ void with_store_errors(const Function& function) {
 }
 
 // What each rank has for a key.
-std::vector<std::string> exchange(const Runtime& runtime, StoreClient& store, const char* key,
-                                  std::string_view own) {
-  std::vector<std::string> all(runtime.settings().placement.world_size);
+std::vector<std::string> exchange(StoreClient& store, const char* key, std::string_view own) {
+  std::vector<std::string> all(store.settings().placement.world_size);
   with_store_errors([&] {
     store.put(key, own);
     for (int rank = 0; rank < std::ssize(all); ++rank) all[rank] = store.get(rank, key);
@@ -47,7 +46,7 @@ std::size_t first_to_differ(const std::vector<std::string>& all) {
 }
 
 void check_backends(const Runtime& runtime, StoreClient& store) {
-  const auto backends = exchange(runtime, store, "backend", runtime.settings().backend);
+  const auto backends = exchange(store, "backend", runtime.settings().backend);
   if (const std::size_t rank = first_to_differ(backends)) {
     throw Error(ErrorCode::invalid_setting,
                 fmt::format("ranks disagree on the backend: rank 0 has {}, but rank {} has {}",
@@ -66,7 +65,7 @@ void divide_processors(const Runtime& runtime, StoreClient& store) {
     });
   };
   detail::share_processors(runtime, static_cast<int>(std::ranges::count_if(
-                                        exchange(runtime, store, "processors", mask), overlaps)));
+                                        exchange(store, "processors", mask), overlaps)));
 }
 
 // Rank 0 says each thing once for an Env, however often it joins.
@@ -86,7 +85,7 @@ void warn_once(const Runtime& runtime, const std::string& message) {
 std::optional<std::string> compare_accelerators(const Runtime& runtime, StoreClient& store) {
   const lks_device_info& device = runtime.device();
   if ((device.flags & LKS_DEVICE_ACCELERATOR) == 0) return std::nullopt;
-  const auto names = exchange(runtime, store, "device", device.name);
+  const auto names = exchange(store, "device", device.name);
   if (const std::size_t rank = first_to_differ(names)) {
     warn_once(
         runtime,
@@ -94,8 +93,8 @@ std::optional<std::string> compare_accelerators(const Runtime& runtime, StoreCli
             "rank 0 has {}, but rank {} has {}. The bits may then depend on the number of ranks.",
             names[0], rank, names[rank]));
   }
-  const auto uuids = exchange(runtime, store, "uuid",
-                              {reinterpret_cast<const char*>(device.uuid), sizeof(device.uuid)});
+  const auto uuids =
+      exchange(store, "uuid", {reinterpret_cast<const char*>(device.uuid), sizeof(device.uuid)});
   std::map<std::string_view, std::size_t> holders;
   for (std::size_t rank = 0; rank < uuids.size(); ++rank) {
     const auto [holder, is_first] = holders.emplace(uuids[rank], rank);
@@ -109,7 +108,7 @@ std::unique_ptr<Channel> open_backend(const Runtime& runtime, StoreClient& store
   auto obstacle = compare_accelerators(runtime, store);
   if (!detail::tables_of(runtime).collectives) return nullptr;
   try {
-    if (!obstacle) return std::make_unique<Channel>(runtime, runtime.settings(), store.table());
+    if (!obstacle) return std::make_unique<Channel>(runtime, store.settings(), store.table());
   } catch (const Error& error) {
     if (error.code() != ErrorCode::unsupported || runtime.settings().backend == "cpu") throw;
     obstacle = error.what();
@@ -141,22 +140,25 @@ void follow_life_cycle(const std::shared_ptr<Membership>& membership) {
 
 }  // namespace
 
-Communicator join(const Runtime& runtime) {
+std::shared_ptr<Membership> detail::join_group(const Runtime& runtime, std::vector<int> members) {
+  check_usable(runtime);
   if (runtime.phase() != Phase::running)
     throw Error(ErrorCode::aborted, "cannot join the job: the Env has shut down");
+  start_pulse(runtime);
   try {
     std::unique_ptr<StoreClient> store;
-    with_store_errors([&] { store = std::make_unique<StoreClient>(runtime.settings()); });
+    with_store_errors([&] { store = std::make_unique<StoreClient>(runtime.settings(), members); });
     check_backends(runtime, *store);
-    divide_processors(runtime, *store);
-    auto membership =
-        std::make_shared<Membership>(runtime, open_backend(runtime, *store), store->table());
+    if (members.empty()) divide_processors(runtime, *store);
+    auto membership = std::make_shared<Membership>(runtime, open_backend(runtime, *store), *store);
     follow_life_cycle(membership);
-    return Communicator(std::move(membership));
+    return membership;
   } catch (const Error& error) {
     StoreClient::blame(runtime.settings(), error.rank());
     throw Error(error.code(), fmt::format("cannot join the job: {}", error.what()), error.rank());
   }
 }
+
+Communicator join(const Runtime& runtime) { return Communicator(detail::join_group(runtime, {})); }
 
 }  // namespace lockstep

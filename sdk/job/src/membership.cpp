@@ -1,6 +1,6 @@
 #include "membership.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <utility>
 
@@ -9,7 +9,6 @@
 #include <lockstep/plugin/call.hpp>
 
 #include "exchanges.hpp"
-#include "store_client.hpp"
 
 namespace lockstep::detail {
 namespace {
@@ -31,7 +30,7 @@ class DeviceTurn {
   mutable std::weak_ptr<const Buffer> turn_;  // Guarded by mutex_.
 };
 
-std::unique_ptr<Channel> open_host(const Runtime& runtime, const lks_store& store) {
+std::unique_ptr<Channel> open_host(StoreClient& store) {
   // Its device outlives it, and the job's own Env does all the polling.
   const Env cpu({.backend = "cpu", .device = 0, .threads = 1, .log_level = LogLevel::error});
   if (!tables_of(cpu).foreign_memory) {
@@ -39,24 +38,23 @@ std::unique_ptr<Channel> open_host(const Runtime& runtime, const lks_store& stor
                 "the plugin named cpu is not Lockstep's own, which collectives need. See `lockstep "
                 "plugins`.");
   }
-  return std::make_unique<Channel>(cpu, runtime.settings(), store);
+  return std::make_unique<Channel>(cpu, store.settings(), store.table());
 }
 
 }  // namespace
 
-Membership::Membership(const Runtime& runtime, std::unique_ptr<Channel> backend,
-                       const lks_store& store)
+Membership::Membership(const Runtime& runtime, std::unique_ptr<Channel> backend, StoreClient& store)
     : runtime_(runtime),
+      place_(store.settings().placement),
+      members_(store.members()),
       backend_(std::move(backend)),
       on_stream_(backend_ && is_asynchronous(runtime)),
-      host_(!backend_ || (on_stream_ && runtime.settings().placement.world_size > 1)
-                ? open_host(runtime, store)
-                : nullptr),
+      host_(!backend_ || (on_stream_ && place_.world_size > 1) ? open_host(store) : nullptr),
       turn_(on_stream_ ? attachment<DeviceTurn>(runtime).get(runtime)
                        : std::make_shared<const Buffer>(runtime.allocate(0))) {}
 
 const Buffer& Membership::turn_with(std::vector<Buffer>& turns, int peer) {
-  turns.resize(runtime_.settings().placement.world_size);
+  turns.resize(place_.world_size);
   if (!turns[peer]) turns[peer] = runtime_.allocate(0);
   return turns[peer];
 }
@@ -96,8 +94,16 @@ void Membership::meet() {
 void Membership::fail(const Error& error) {
   const std::scoped_lock lock(mutex_);
   if (!failure_) {
-    failure_ = std::make_exception_ptr(error);
-    StoreClient::blame(runtime_.settings(), error.rank());
+    const int culprit =
+        error.rank() >= 0 && error.rank() < place_.world_size ? in_job(error.rank()) : -1;
+    failure_ = std::make_exception_ptr(
+        members_.empty()
+            ? error
+            : Error(error.code(),
+                    fmt::format("in the group of the job's ranks {}, counted from 0: {}",
+                                fmt::join(members_, ", "), error.what()),
+                    culprit));
+    StoreClient::blame(runtime_.settings(), culprit);
   }
   std::rethrow_exception(failure_);
 }
@@ -114,6 +120,7 @@ void Membership::give_up(const InstructionError& error) noexcept {
 
 // In both, the host's channel goes first: it is the one that tells the peers.
 void Membership::abort(const char* cause) noexcept {
+  if (getpid() != process_) return;  // A forked child does not speak for the rank.
   was_aborted_ = true;
   if (host_) host_->abort(cause);
   if (backend_) backend_->abort(cause);

@@ -1,6 +1,8 @@
 // A rank's place in one communicator: its channels, and the order of its calls.
 #pragma once
 
+#include <unistd.h>
+
 #include <atomic>
 #include <exception>
 #include <memory>
@@ -12,15 +14,19 @@
 
 #include "channel.hpp"
 #include "comparison.hpp"
+#include "store_client.hpp"
 
 namespace lockstep::detail {
 
 class Membership : public std::enable_shared_from_this<Membership> {
  public:
   // Called by all ranks together. With no channel of the backend, collectives are staged.
-  Membership(const Runtime& runtime, std::unique_ptr<Channel> backend, const lks_store& store);
+  Membership(const Runtime& runtime, std::unique_ptr<Channel> backend, StoreClient& store);
 
   [[nodiscard]] const Runtime& runtime() const noexcept { return runtime_; }
+
+  [[nodiscard]] const Placement& place() const noexcept { return place_; }
+  [[nodiscard]] int in_job(int rank) const { return members_.empty() ? rank : members_.at(rank); }
 
   // Submits a collective after the earlier ones that it must follow. The first `inputs` uses are
   // its inputs, and the one at `output`, if there is one, is its output. One thread at a time.
@@ -51,6 +57,9 @@ class Membership : public std::enable_shared_from_this<Membership> {
   [[nodiscard]] const Buffer& turn_with(std::vector<Buffer>& turns, int peer);
 
   const Runtime runtime_;
+  const pid_t process_ = getpid();
+  const Placement place_;
+  const std::vector<int> members_;  // Empty for the whole job.
   const std::unique_ptr<Channel> backend_;
   const bool on_stream_;                 // The backend only enqueues its collectives.
   const std::unique_ptr<Channel> host_;  // Stages the data, or else supervises. May be null.
@@ -66,5 +75,9 @@ class Membership : public std::enable_shared_from_this<Membership> {
   std::mutex mutex_;
   std::exception_ptr failure_;  // Guarded by mutex_.
 };
+
+// Called by all the members together. With none, those are all ranks of the job.
+[[nodiscard]] std::shared_ptr<Membership> join_group(const Runtime& runtime,
+                                                     std::vector<int> members);
 
 }  // namespace lockstep::detail

@@ -5,7 +5,7 @@
 #include <boost/asio/read.hpp>
 #include <boost/asio/write.hpp>
 #include <fcntl.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <array>
 #include <chrono>
@@ -65,11 +65,11 @@ class StoreClient::Connection {
     if (!ask(verb, rank, key, value)) throw silent_launcher();
   }
 
- private:
   [[nodiscard]] plugin::Error silent_launcher() const {
     return {LKS_TIMEOUT, fmt::format("the launcher did not answer for {:g} s", timeout_.count())};
   }
 
+ private:
   // Runs one asynchronous step. After a timeout, the connection is closed.
   template <class Start>
   bool in_time(const Start& start) {
@@ -92,17 +92,33 @@ class StoreClient::Connection {
   Protocol::socket socket_{context_};
 };
 
-StoreClient::StoreClient(const Settings& settings) : settings_(settings) {
-  if (settings.placement.world_size == 1) return;
-  connection_ = std::make_unique<Connection>(settings.timeout);
-  connection_->tell(StoreVerb::join, settings.placement.rank, "", "");
+StoreClient::StoreClient(const Settings& job, std::vector<int> members)
+    : settings_(job), members_(std::move(members)) {
+  if (!members_.empty()) {
+    settings_.placement.rank =
+        static_cast<int>(std::ranges::find(members_, job.placement.rank) - members_.begin());
+    settings_.placement.world_size = static_cast<int>(members_.size());
+  }
+  if (settings_.placement.world_size == 1) return;
+  connection_ = std::make_unique<Connection>(job.timeout);
+  std::string holder;
+  const auto reply = connection_->ask(StoreVerb::join, job.placement.rank,
+                                      fmt::to_string(fmt::join(members_, " ")), holder);
+  if (!reply) throw connection_->silent_launcher();
+  if (reply == StoreVerb::taken) {
+    throw plugin::Error(
+        LKS_FAILED,
+        fmt::format("process {} is rank {} already. A program that a rank starts must not have its "
+                    "LOCKSTEP_RANK, LOCKSTEP_WORLD_SIZE and LOCKSTEP_LOCAL_ variables.",
+                    holder, job.placement.rank));
+  }
 }
 
 StoreClient::~StoreClient() = default;
 
 void StoreClient::put(std::string_view key, std::string_view value) {
   if (connection_)
-    connection_->tell(StoreVerb::put, settings_.placement.rank, key, std::string(value));
+    connection_->tell(StoreVerb::put, in_job(settings_.placement.rank), key, std::string(value));
   own_.emplace(key, value);
 }
 
@@ -113,6 +129,7 @@ const std::string& StoreClient::get(int rank, std::string_view key) {
     throw plugin::Error(LKS_INVALID_ARGUMENT,
                         fmt::format("rank {} will never put \"{}\" in the store", rank, key));
   }
+  rank = in_job(rank);
   value_.clear();
   const auto reply = connection_->ask(StoreVerb::get, rank, key, value_);
   if (reply == StoreVerb::done) return value_;
@@ -154,6 +171,16 @@ void StoreClient::blame(const Settings& settings, int culprit) noexcept {
   plugin::guard(&ignored, [&] {
     Connection(std::chrono::seconds(1))
         .tell(StoreVerb::blame, settings.placement.rank, std::to_string(culprit), "");
+  });
+}
+
+void StoreClient::pulse(const Settings& settings, bool has_got_on,
+                        const std::string& activity) noexcept {
+  plugin::ErrorSlot ignored;  // The launcher notices the silence.
+  plugin::guard(&ignored, [&] {
+    Connection(std::chrono::seconds(1))
+        .tell(StoreVerb::pulse, settings.placement.rank,
+              fmt::format("{:d}{}", has_got_on, settings.backend), activity);
   });
 }
 

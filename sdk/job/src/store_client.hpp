@@ -5,6 +5,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include <lockstep/plugin/abi.h>
 #include <lockstep/settings.hpp>
@@ -14,10 +15,16 @@ namespace lockstep::detail {
 // One join. Its calls throw plugin::Error, so that a plugin can use them through the ABI.
 class StoreClient {
  public:
-  explicit StoreClient(const Settings& settings);
+  // With `members`, which are ranks of the job, it is a join of that group. Ranks are then counted
+  // within it.
+  explicit StoreClient(const Settings& job, std::vector<int> members = {});
   StoreClient(const StoreClient&) = delete;
   StoreClient& operator=(const StoreClient&) = delete;
   ~StoreClient();
+
+  // Those of the job, but with this rank's place in the group.
+  [[nodiscard]] const Settings& settings() const { return settings_; }
+  [[nodiscard]] const std::vector<int>& members() const { return members_; }
 
   void put(std::string_view key, std::string_view value);
 
@@ -29,10 +36,17 @@ class StoreClient {
   // Tells the launcher that this rank has failed only because another has, if it can be reached.
   static void blame(const Settings& settings, int culprit) noexcept;
 
+  // Likewise, whether instructions have completed since the last time, and what is pending.
+  static void pulse(const Settings& settings, bool has_got_on,
+                    const std::string& activity) noexcept;
+
  private:
   class Connection;
 
-  const Settings& settings_;
+  [[nodiscard]] int in_job(int rank) const { return members_.empty() ? rank : members_[rank]; }
+
+  Settings settings_;
+  const std::vector<int> members_;
   std::unique_ptr<Connection> connection_;  // Null in a job of one rank.
   std::map<std::string, std::string, std::less<>> own_;
   std::string value_;

@@ -13,6 +13,7 @@
 #include <boost/asio/write.hpp>
 
 #include <charconv>
+#include <filesystem>
 #include <map>
 #include <mutex>
 #include <random>
@@ -31,7 +32,7 @@ namespace asio = boost::asio;
 using Protocol = asio::local::stream_protocol;
 using Failure = boost::system::error_code;
 
-// All but the blames belongs to its thread.
+// All but the reports belongs to its thread.
 class StoreServer::Service {
  public:
   explicit Service(int ranks) : ranks_(ranks) {
@@ -58,19 +59,30 @@ class StoreServer::Service {
     });
   }
 
-  std::optional<int> culprit_of(int rank) const {
+  // What the ranks have said of themselves.
+  struct Reports {
+    std::map<int, int> culprits;
+    std::map<int, Pulse> pulses;
+    std::chrono::steady_clock::time_point progress;
+    std::string backend;
+  };
+
+  template <class Function>
+  auto with_reports(const Function& function) {
     const std::scoped_lock lock(mutex_);
-    const auto found = culprits_.find(rank);
-    return found != culprits_.end() ? std::optional(found->second) : std::nullopt;
+    return function(reports_);
   }
 
   std::string address;
 
  private:
+  using Join = std::pair<std::string, std::uint64_t>;  // A group, and the number of the join.
+
   struct Client {
     Protocol::socket socket;
+    pid_t process;
     int rank = -1;
-    std::uint64_t join = 0;
+    Join join{};
     StoreHeader header{};  // Of the request, and then of its reply.
     std::string body{};    // Likewise.
     char peeked = 0;
@@ -78,13 +90,31 @@ class StoreServer::Service {
   using ClientPtr = std::shared_ptr<Client>;
 
   struct Rank {
-    std::uint64_t joins = 0;
-    std::set<std::uint64_t> open_joins;
+    std::map<std::string, std::uint64_t> joins;  // By group.
+    std::set<Join> open_joins;
+    pid_t holder = 0;
     bool ended = false;
   };
 
   [[nodiscard]] bool is_rank(int rank) const {
     return rank >= 0 && std::cmp_less(rank, ranks_.size());
+  }
+
+  // A zombie has no program any more, and so holds nothing.
+  static bool is_alive(pid_t process) {
+    std::error_code gone;
+    return process > 0 &&
+           !std::filesystem::read_symlink(fmt::format("/proc/{}/exe", process), gone).empty();
+  }
+
+  // Of a rank's Envs, one that has work pending says more than one that has none.
+  static void note_pulse(Reports& reports, int rank, const std::string& key,
+                         const std::string& activity) {
+    Pulse& pulse = reports.pulses[rank];
+    pulse.time = std::chrono::steady_clock::now();
+    if (key[0] == '1') reports.progress = pulse.time;
+    if (!activity.empty() || pulse.backend == key.substr(1))
+      pulse = {pulse.time, activity, key.substr(1)};
   }
 
   // NOLINTBEGIN(misc-no-recursion): each handler runs after the call that started it has returned.
@@ -100,7 +130,7 @@ class StoreServer::Service {
       socklen_t size = sizeof(peer);
       if (getsockopt(socket.native_handle(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
           peer.uid == geteuid()) {
-        read_request(std::make_shared<Client>(Client{std::move(socket)}));
+        read_request(std::make_shared<Client>(Client{std::move(socket), peer.pid}));
       }
     });
   }
@@ -126,18 +156,32 @@ class StoreServer::Service {
     const bool joined = client->rank >= 0;
     if (!is_rank(request.rank)) return false;
     if (request.verb == StoreVerb::join && !joined) {
+      Rank& rank = ranks_[request.rank];
+      if (rank.holder != client->process && is_alive(rank.holder)) {
+        reply(client, StoreVerb::taken, std::to_string(rank.holder));
+        return true;
+      }
+      rank.holder = client->process;
       client->rank = request.rank;
-      client->join = ranks_[request.rank].joins++;
-      ranks_[request.rank].open_joins.insert(client->join);
+      client->join = {key, rank.joins[key]++};
+      rank.open_joins.insert(client->join);
+    } else if (request.verb == StoreVerb::pulse && !key.empty()) {
+      with_reports([&](Reports& reports) {
+        note_pulse(reports, request.rank, key, client->body.substr(request.key_size));
+      });
     } else if (request.verb == StoreVerb::put && joined) {
       values_[{client->join, client->rank, key}] = client->body.substr(request.key_size);
+      // A job on an accelerator may also join with the cpu backend.
+      if (key == "backend" && client->body.substr(request.key_size) != "cpu")
+        with_reports(
+            [&](Reports& reports) { reports.backend = client->body.substr(request.key_size); });
     } else if (request.verb == StoreVerb::get && joined) {
       wait_for_value(client);
     } else if (request.verb == StoreVerb::blame) {
       int culprit = -1;
       std::from_chars(key.data(), key.data() + key.size(), culprit);
-      const std::scoped_lock lock(mutex_);
-      if (is_rank(culprit)) culprits_[request.rank] = culprit;
+      if (is_rank(culprit))
+        with_reports([&](Reports& reports) { reports.culprits[request.rank] = culprit; });
     } else {
       return false;
     }
@@ -160,10 +204,11 @@ class StoreServer::Service {
 
   void answer_gets() {
     std::erase_if(waiting_, [this](const ClientPtr& client) {
-      const Rank& owner = ranks_[client->header.rank];
+      Rank& owner = ranks_[client->header.rank];
       const auto value = values_.find({client->join, client->header.rank, client->body});
-      const bool may_come =
-          client->join < owner.joins ? owner.open_joins.contains(client->join) : !owner.ended;
+      const bool may_come = client->join.second < owner.joins[client->join.first]
+                                ? owner.open_joins.contains(client->join)
+                                : !owner.ended;
       if (value == values_.end() && may_come) return false;
       Failure ignored;
       std::ignore = client->socket.cancel(ignored);
@@ -195,12 +240,11 @@ class StoreServer::Service {
   Protocol::acceptor acceptor_{context_};
   asio::steady_timer retry_{context_};
   std::vector<Rank> ranks_;
-  std::map<std::tuple<std::uint64_t, int, std::string>, std::string>
-      values_;  // By join, rank and key.
+  std::map<std::tuple<Join, int, std::string>, std::string> values_;  // By join, rank and key.
   std::set<ClientPtr> waiting_;
 
-  mutable std::mutex mutex_;
-  std::map<int, int> culprits_;  // Guarded by mutex_.
+  std::mutex mutex_;
+  Reports reports_;  // Guarded by mutex_.
 
   std::thread thread_;
 };
@@ -213,6 +257,24 @@ const std::string& StoreServer::address() const { return service_->address; }
 
 void StoreServer::mark_ended(int rank) { service_->mark_ended(rank); }
 
-std::optional<int> StoreServer::culprit_of(int rank) const { return service_->culprit_of(rank); }
+std::optional<int> StoreServer::culprit_of(int rank) const {
+  return service_->with_reports([&](auto& reports) {
+    return reports.culprits.contains(rank) ? std::optional(reports.culprits[rank]) : std::nullopt;
+  });
+}
+
+std::optional<StoreServer::Pulse> StoreServer::latest_pulse(int rank) const {
+  return service_->with_reports([&](auto& reports) {
+    return reports.pulses.contains(rank) ? std::optional(reports.pulses[rank]) : std::nullopt;
+  });
+}
+
+std::chrono::steady_clock::time_point StoreServer::latest_progress() const {
+  return service_->with_reports([](auto& reports) { return reports.progress; });
+}
+
+std::string StoreServer::backend() const {
+  return service_->with_reports([](auto& reports) { return reports.backend; });
+}
 
 }  // namespace lockstep::detail

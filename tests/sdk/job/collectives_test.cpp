@@ -152,6 +152,25 @@ TEST_P(Collectives, TheShardSumAddsInTheFixedOrder) {
   });
 }
 
+TEST_P(Collectives, WorkInGroupsAndInGroupsOfThose) {
+  on_all_ranks([](const Env& env, const Communicator& world) {
+    std::vector<int> members;  // Those of this rank's parity, from the highest down.
+    for (int rank = world.rank() % 2; rank < world.size(); rank += 2)
+      members.insert(members.begin(), rank);
+    const Communicator half = world.group(members);
+    EXPECT_EQ(members.at(half.rank()), world.rank());
+    const Tensor own = tensor(env, Indices{world.rank()});
+    EXPECT_EQ(values_in(half.all_gather(own)), Doubles(members.begin(), members.end()));
+    if (half.size() > 1 && half.rank() < 2) {
+      half.group({1, 0}).broadcast(own);
+      EXPECT_EQ(own.item<std::int64_t>(), members[1]);
+    }
+    EXPECT_ERROR(world.group({}), invalid_argument, "only its members");
+    EXPECT_ERROR(world.group({world.rank(), world.rank()}), invalid_argument, "twice");
+    join(env).barrier();  // The ranks have made different numbers of groups.
+  });
+}
+
 TEST_P(Collectives, ManyInFlightOnTwoCommunicatorsKeepProgramOrder) {
   on_all_ranks([](const Env& env, const Communicator& world) {
     const Communicator second = join(env);

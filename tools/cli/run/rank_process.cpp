@@ -44,9 +44,12 @@ std::string beside_launcher(const std::string& program) {
   return std::filesystem::read_symlink("/proc/self/exe", ignored).replace_filename(program);
 }
 
-void reap(pid_t id) {
-  while (waitpid(id, nullptr, 0) < 0 && errno == EINTR) continue;
-}
+// What the child could not do, each as an errno.
+struct Mishaps {
+  int processors = 0;
+  int memory = 0;
+  int start = 0;
+};
 
 }  // namespace
 
@@ -64,37 +67,46 @@ RankProcess::RankProcess(const Setup& setup) {
   const std::string sibling = beside_launcher(command.front());
   const pid_t launcher = getpid();
 
-  std::array<int, 2> report{};  // Closed by a successful exec, and else gets the cause.
+  std::array<int, 2> report{};  // Closed by a successful exec. Before that, it gets any mishaps.
   if (pipe2(report.data(), O_CLOEXEC) != 0)
     throw std::system_error(errno, std::generic_category(), "cannot start a rank");
   id_ = fork();
-  int cause = errno;
+  Mishaps mishaps{.start = id_ < 0 ? errno : 0};
   if (id_ == 0) {
+    const auto tell = [&] { std::ignore = write(report[1], &mishaps, sizeof(mishaps)); };
     setsid();
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     if (getppid() != launcher) _exit(1);
     const int nothing = setup.reads_input ? -1 : open("/dev/null", O_RDONLY | O_CLOEXEC);
     if (nothing >= 0) dup2(nothing, STDIN_FILENO);
+    dup2(setup.output[0], STDOUT_FILENO);
+    dup2(setup.output[1], STDERR_FILENO);
+    if (setup.binding) mishaps = {setup.binding->bind_processors(), setup.binding->bind_memory()};
+    tell();
     pthread_sigmask(SIG_SETMASK, &setup.signal_mask, nullptr);
     execvpe(arguments[0], arguments.data(), variables.data());
-    cause = errno;
-    if (cause == ENOENT && !sibling.empty())
+    mishaps.start = errno;
+    if (mishaps.start == ENOENT && !sibling.empty())
       execve(sibling.c_str(), arguments.data(), variables.data());
-    _exit(write(report[1], &cause, sizeof(cause)) < 0 ? 1 : 127);
+    tell();
+    _exit(127);
   }
   close(report[1]);
-  const bool started = id_ > 0 && read(report[0], &cause, sizeof(cause)) == 0;
+  while (read(report[0], &mishaps, sizeof(mishaps)) > 0) continue;
   close(report[0]);
-  if (started) return;
-  if (id_ > 0) reap(id_);
-  throw Error(id_ > 0 ? ErrorCode::invalid_setting : ErrorCode::failed,
-              fmt::format("cannot start \"{}\": {}", command.front(),
-                          std::generic_category().message(cause)));
-}
-
-RankProcess::~RankProcess() {
-  signal(SIGKILL);
-  reap(id_);
+  const auto message = [](int cause) { return std::generic_category().message(cause); };
+  if (mishaps.start != 0) {
+    throw Error(id_ > 0 ? ErrorCode::invalid_setting : ErrorCode::failed,
+                fmt::format("cannot start \"{}\": {}", command.front(), message(mishaps.start)));
+  }
+  if (setup.binding && (mishaps.processors != 0 || mishaps.memory != 0)) {
+    warning_ = fmt::format("cannot bind its {} to NUMA node {}: {}",
+                           mishaps.memory == 0       ? "processors"
+                           : mishaps.processors == 0 ? "memory"
+                                                     : "processors and memory",
+                           setup.binding->node(),
+                           message(mishaps.memory != 0 ? mishaps.memory : mishaps.processors));
+  }
 }
 
 bool RankProcess::has_just_ended() {

@@ -9,6 +9,8 @@
 #include <string>
 #include <vector>
 
+#include "run/binding.hpp"
+
 namespace lockstep::cli {
 
 struct Ending {
@@ -31,6 +33,8 @@ class RankProcess {
     std::map<std::string, std::string> variables;  // On top of the launcher's own.
     const sigset_t& signal_mask;
     bool reads_input;
+    std::array<int, 2> output;  // Its standard output and error.
+    const std::optional<Binding>& binding;
   };
 
   // Throws if the command cannot be started.
@@ -38,8 +42,8 @@ class RankProcess {
   RankProcess(const RankProcess&) = delete;
   RankProcess& operator=(const RankProcess&) = delete;
 
-  // Kills what is left of its process group.
-  ~RankProcess();
+  // Why it is not bound as asked, or nothing.
+  [[nodiscard]] const std::string& warning() const { return warning_; }
 
   [[nodiscard]] pid_t id() const { return id_; }
 
@@ -50,9 +54,11 @@ class RankProcess {
   void signal(int number) const;
 
  private:
-  // The process is reaped only by the destructor, so this number cannot come to mean another.
+  // The process is reaped only by end_descendants(), so until then this number cannot come to mean
+  // another.
   pid_t id_ = -1;
   std::optional<Ending> ending_;
+  std::string warning_;
 };
 
 }  // namespace lockstep::cli

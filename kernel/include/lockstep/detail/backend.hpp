@@ -62,6 +62,17 @@ template <class T>
   return *static_cast<const T*>(attachment(runtime, maker));
 }
 
+// Throws in the child of a fork, as every call that submits or waits does.
+void check_usable(const Runtime& runtime);
+
+// What the scheduler is at. Any thread may ask.
+struct Activity {
+  std::uint64_t completed;
+  std::size_t pending;
+  std::string oldest;  // The name of the first of those.
+};
+[[nodiscard]] Activity activity_of(const Runtime& runtime);
+
 // Where the Env's seed has come from.
 struct Seeding {
   std::optional<std::uint64_t> setting;  // Unless it was left at its default.

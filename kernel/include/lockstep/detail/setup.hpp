@@ -49,6 +49,19 @@ void check_setting_exists(const std::string& key);
 // The variable or file that a key's value comes from, if any does.
 [[nodiscard]] std::optional<std::string> source_of(const std::string& key);
 
+// What an Env would use, with "auto" resolved.
+struct Choice {
+  std::string backend;
+  std::optional<int> device;
+};
+[[nodiscard]] Choice chosen_backend();
+
+// Where the host's sys and dev folders are: LOCKSTEP_HOST_ROOT, or /.
+[[nodiscard]] std::filesystem::path host_root();
+
+// Nothing if Linux knows of none, or the address is empty.
+[[nodiscard]] std::optional<int> numa_node_at(const std::string& pci_address);
+
 struct PluginFile {
   std::filesystem::path path;
   std::vector<std::filesystem::path> shadowed;  // Of the same name, in later folders.

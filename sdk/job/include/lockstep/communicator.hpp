@@ -68,6 +68,10 @@ class Communicator {
   // tensor for each of shards_held(shards), in order. y may be one of them.
   Tensor shard_sum(std::span<const Tensor> held, int shards, Into y = {}) const;
 
+  // A communicator of some of these ranks, numbered in the order given. Those ranks call this
+  // together, and no others.
+  [[nodiscard]] Communicator group(const std::vector<int>& ranks) const;
+
   // Fails the pending and all later calls on every rank, with this cause. Any thread may call it.
   void abort(const std::string& cause) const noexcept;
 

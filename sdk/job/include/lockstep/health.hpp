@@ -1,4 +1,4 @@
-// What a device's driver knows of its health.
+// What is known of a device beyond its description: its health, and its place in the host.
 #pragma once
 
 #include <cstdint>
@@ -18,5 +18,8 @@ struct Health {
 
 // It does not use the device, so it also works after an error that has lost it.
 [[nodiscard]] Health health(const Runtime& runtime);
+
+// The NUMA node that the device is attached to. Nothing for the CPU, or if Linux knows of none.
+[[nodiscard]] std::optional<int> numa_node(const Runtime& runtime);
 
 }  // namespace lockstep

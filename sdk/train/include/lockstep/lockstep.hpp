@@ -15,5 +15,6 @@
 #include <lockstep/reporting.hpp>
 #include <lockstep/safetensors.hpp>
 #include <lockstep/seeding.hpp>
+#include <lockstep/stop_request.hpp>
 #include <lockstep/trainer.hpp>
 #include <lockstep/tuning.hpp>

@@ -1,0 +1,32 @@
+// Lets a program that has no trainer stop on request, at a point that all ranks agree on.
+#pragma once
+
+#include <atomic>
+
+#include <lockstep/detail/sharing.hpp>
+#include <lockstep/detail/stop_signals.hpp>
+
+namespace lockstep {
+
+// While it exists, SIGINT, SIGTERM and SIGUSR1 count as a request.
+//
+//   if (stop.is_agreed()) { save(); env.close(); return kStoppedStatus; }
+class StopRequest {
+ public:
+  explicit StopRequest(Communicator world) : ballot_(std::move(world)) {}
+
+  // Any thread may call this.
+  void request() noexcept { is_requested_ = true; }
+
+  // All ranks call this together. True on all of them once any has had a request.
+  [[nodiscard]] bool is_agreed() {
+    return ballot_.poll(is_requested_ || detail::StopSignals::latest() != 0 ? 1 : 0) > 0;
+  }
+
+ private:
+  const detail::StopSignals signals_;
+  detail::Ballot ballot_;
+  std::atomic<bool> is_requested_{false};
+};
+
+}  // namespace lockstep

@@ -1,0 +1,178 @@
+// A rank among other processes: its children, its launcher, and peers that end.
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
+
+#include "support/ranks.hpp"
+#include "support/surroundings.hpp"
+#include "support/values.hpp"
+
+namespace lockstep::test {
+namespace {
+
+namespace fs = std::filesystem;
+
+int status_of_child(const std::function<void()>& body) {
+  std::fflush(nullptr);
+  const pid_t child = fork();
+  if (child == 0) {
+    body();
+    std::exit(testing::Test::HasFailure() ? 1 : 0);
+  }
+  int status = -1;
+  waitpid(child, &status, 0);
+  return status;
+}
+
+TEST(Fork, AChildGetsErrorsKeepsNothingAndLeavesTheJobAlone) {
+  const auto rank = [] {
+    std::optional<Env> env(std::in_place);
+    std::optional<Communicator> world = join(*env);
+    Tensor x = ones(*env, {300, 300});
+    for (int round = 0; round < 20; ++round) {
+      const Tensor busy = matmul(x, x);
+      world->all_reduce(busy);
+      const auto child = [&] {
+        EXPECT_ERROR(relu(x), unsupported, "forked");
+        EXPECT_ERROR(busy.wait(), unsupported, "forked");
+        EXPECT_ERROR(world->barrier(), unsupported, "forked");
+        EXPECT_ERROR(join(*env), unsupported, "forked");
+        EXPECT_ERROR(Env(), unsupported, "Fork before the first Env");
+        std::error_code closed;
+        for (const fs::path& descriptor : fs::directory_iterator("/proc/self/fd"))
+          EXPECT_EQ(fs::read_symlink(descriptor, closed).string().find("memfd:lockstep"),
+                    std::string::npos);
+        EXPECT_EQ(read_file("/proc/self/maps").find("memfd:lockstep"), std::string::npos);
+        world->abort("by a child");
+        x = {};
+        world.reset();
+        env.reset();
+      };
+      ASSERT_EQ(status_of_child(child), 0);
+      EXPECT_EQ(max(busy).item(), 600);
+    }
+    env->close();
+  };
+  EXPECT_STATUS(on_ranks(2, rank), 0);
+}
+
+TEST(Fork, AProgramThatARankStartsCannotTakeItsPlace) {
+  const auto rank = [] {
+    Env env;
+    const Communicator world = join(env);
+    const Outcome child = run({BUILD_FOLDER "/bin/lockstep-heat", "/unused"});
+    EXPECT_STATUS(child, 1);
+    EXPECT_TRUE(has_all(child.err, {"process " + std::to_string(getpid()) + " is rank " +
+                                    std::to_string(world.rank()) + " already"}));
+    join(env).barrier();
+    env.close();
+  };
+  EXPECT_STATUS(on_ranks(2, rank), 0);
+}
+
+class Leaving : public testing::TestWithParam<std::string> {};
+
+INSTANTIATE_TEST_SUITE_P(By, Leaving, testing::Values("return", "exit", "throw"),
+                         [](const auto& test) { return test.param; });
+
+// The timeout is 600 s, so a wait for it would fail this test.
+TEST_P(Leaving, WaitsForNobodyAndFailsThePeerAtOnce) {
+  const auto rank = [] {
+    std::signal(SIGTERM, SIG_IGN);
+    const Env env;
+    const Communicator world = join(env);
+    if (world.rank() == 0) {
+      EXPECT_ERROR(world.barrier(), peer_failed, "rank 1");
+      std::puts("the peer has failed");
+    } else if (GetParam() == "exit") {
+      std::exit(1);
+    } else if (GetParam() == "throw") {
+      throw std::runtime_error("no luck");
+    }
+  };
+  const Outcome outcome = on_ranks(2, rank);
+  EXPECT_STATUS(outcome, GetParam() == "return" ? 0 : 1);
+  EXPECT_EQ(outcome.out, "the peer has failed\n");
+}
+
+TEST(Groups, NameARankThatDiesByItsPlaceInTheJob) {
+  const auto rank = [] {
+    std::signal(SIGTERM, SIG_IGN);
+    const Env env;
+    const Communicator world = join(env);
+    if (world.rank() == 0) return;
+    const Communicator pair = world.group({2, 1});
+    if (world.rank() == 2) raise(SIGKILL);
+    try {
+      pair.barrier();
+    } catch (const Error& error) {
+      std::printf("%d: %s\n", error.rank(), error.what());
+    }
+  };
+  const Outcome outcome = on_ranks(3, rank);
+  EXPECT_STATUS(outcome, 128 + SIGKILL);
+  EXPECT_TRUE(has_all(outcome.out, {"\n2: ", "ranks 2, 1", "rank 0"}));
+}
+
+TEST(Stall, EndsTheJobAndSaysWhatEachRankIsAt) {
+  const auto rank = [] {
+    const Env env;
+    const Communicator world = join(env);
+    // Slow progress, for longer than the timeout, is no stall.
+    for (int round = 0; round < 30; ++round) {
+      usleep(100'000);
+      world.barrier();
+    }
+    if (world.rank() == 0) world.all_reduce(ones(env, {1}));
+    if (world.rank() == 1) env.submit("my loop", [] { pause(); });
+    if (world.rank() == 2) raise(SIGSTOP);
+    std::puts("stuck");
+    std::fflush(stdout);
+    pause();
+  };
+  const Outcome outcome = on_ranks(4, rank, {}, {"--stall-timeout", "2"});
+  EXPECT_STATUS(outcome, 1);
+  EXPECT_TRUE(has_all(outcome.out, {"stuck"}));
+  EXPECT_TRUE(has_all(outcome.err,
+                      {"for 2 s", "rank 0 waits for \"all_reduce\"", "rank 1 waits for \"my loop\"",
+                       "rank 2 does not answer", "rank 3 has nothing pending"}));
+}
+
+TEST(StopRequests, ToOneRankAreAgreedByAllAndHandlersStayNoLonger) {
+  const auto rank = [] {
+    const auto is_handled = [] {
+      struct sigaction action{};
+      return sigaction(SIGTERM, nullptr, &action) == 0 && action.sa_handler != SIG_DFL;
+    };
+    Env env;
+    const Communicator world = join(env);
+    EXPECT_FALSE(is_handled());
+    for (const bool by_signal : {false, true}) {
+      StopRequest stop(world);
+      int round = 0;
+      for (; !stop.is_agreed(); ++round) {
+        if (round != 4 || world.rank() != 1) continue;
+        if (by_signal) raise(SIGTERM);
+        if (!by_signal) stop.request();
+      }
+      EXPECT_EQ(round, 5);
+    }
+    EXPECT_FALSE(is_handled());
+    env.close();
+  };
+  EXPECT_STATUS(on_ranks(3, rank), 0);
+}
+
+TEST(ADevicesNumaNode, ComesFromLinux) {
+  const TemporaryFolder root;
+  const ScopedVariable variable("LOCKSTEP_HOST_ROOT", root.path());
+  const Env env;
+  EXPECT_EQ(numa_node(env), std::nullopt);
+  const std::string address = env.device().pci_address;
+  write_file(root / ("sys/bus/pci/devices/" + address + "/numa_node"), "3\n");
+  EXPECT_EQ(numa_node(env), address.empty() ? std::nullopt : std::optional(3));
+}
+
+}  // namespace
+}  // namespace lockstep::test

@@ -1,0 +1,52 @@
+// Takes signals in turn, with no handler.
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <csignal>
+#include <optional>
+
+namespace lockstep::cli {
+
+// What the supervisor gets when the process that the user knows has died.
+inline const int kOrphaned = SIGRTMIN;
+
+// Blocks them for the rest of the process. Make it before any thread, which inherits the mask.
+class Signals {
+ public:
+  using Clock = std::chrono::steady_clock;
+
+  Signals() {
+    std::signal(SIGCHLD, SIG_DFL);  // If it came ignored, no exit status could be read.
+    sigemptyset(&taken_);
+    sigaddset(&taken_, kOrphaned);
+    for (const int number :
+         {SIGCHLD, SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT, SIGPIPE}) {
+      // One that is ignored, as SIGHUP is under nohup, stays so.
+      struct sigaction action{};
+      if (sigaction(number, nullptr, &action) == 0 && action.sa_handler != SIG_IGN)
+        sigaddset(&taken_, number);
+    }
+    pthread_sigmask(SIG_BLOCK, &taken_, &original_);
+  }
+
+  [[nodiscard]] const sigset_t& original_mask() const { return original_; }
+
+  // The next signal, or -1 if the wait has ended without one.
+  [[nodiscard]] int next(std::optional<Clock::time_point> deadline) {
+    if (!deadline) return sigwaitinfo(&taken_, &latest_);
+    const auto left =
+        std::max(std::chrono::nanoseconds(*deadline - Clock::now()).count(), std::int64_t{0});
+    const timespec time{left / std::nano::den, left % std::nano::den};
+    return sigtimedwait(&taken_, &latest_, &time);
+  }
+
+  [[nodiscard]] bool latest_came_from_terminal() const { return latest_.si_code == SI_KERNEL; }
+
+ private:
+  sigset_t taken_{};
+  sigset_t original_{};
+  siginfo_t latest_{};
+};
+
+}  // namespace lockstep::cli
