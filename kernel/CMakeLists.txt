@@ -12,6 +12,7 @@ lockstep_library(kernel
   src/failure.cpp
   src/logger.cpp
   src/memory_pool.cpp
+  src/placement.cpp
   src/plugin.cpp
   src/plugin_search.cpp
   src/processors.cpp

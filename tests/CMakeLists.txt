@@ -14,7 +14,8 @@ add_compile_options(-O0 -Wno-dangling-else)
 lockstep_plugin(deferred tests/plugins support/deferred_plugin.cpp)
 target_link_libraries(lockstep_deferred PRIVATE Threads::Threads)
 
-add_library(test_support STATIC support/process.cpp support/ranks.cpp support/surroundings.cpp)
+add_library(test_support STATIC
+  support/network.cpp support/process.cpp support/ranks.cpp support/surroundings.cpp)
 target_include_directories(test_support PUBLIC .)
 target_compile_definitions(test_support PUBLIC
   BUILD_FOLDER="${PROJECT_BINARY_DIR}" SOURCE_FOLDER="${PROJECT_SOURCE_DIR}"
@@ -89,6 +90,9 @@ lockstep_tests(job
 set(test_plugins LOCKSTEP_PLUGIN_PATH=${CMAKE_CURRENT_BINARY_DIR}/plugins)
 lockstep_test_again(Collectives.OfABackendThatHasNone job *MoveAny*/3:*ShardSum*/3:*Sends*/3
   ${test_plugins} LOCKSTEP_BACKEND=deferred)
+lockstep_test_again(Collectives.OverGloo job *Collectives.*/3 LOCKSTEP_TRANSPORT=gloo)
+lockstep_test_again(Collectives.OverBothTransports job *Collectives.*/3 TEST_HOSTS=2)
+lockstep_test_again(Faults.OverGloo job Faults.*:Fork.*:*Leaving.*:Groups.*:Waiting.* LOCKSTEP_TRANSPORT=gloo)
 
 lockstep_tests(train
   SOURCES
@@ -123,18 +127,26 @@ function(lockstep_has_numpy result python)
 endfunction()
 find_program(NUMPY_PYTHON python3 VALIDATOR lockstep_has_numpy REQUIRED)
 
+set(MPI_CXX_SKIP_MPICXX ON)
+set(MPI_EXECUTABLE_SUFFIX .openmpi)
+find_package(MPI REQUIRED COMPONENTS CXX)
+add_executable(mpi_program end_to_end/mpi_program.cpp)
+target_link_libraries(mpi_program PRIVATE Lockstep::lockstep MPI::MPI_CXX)
+
 lockstep_tests(end_to_end
   SOURCES
     end_to_end/fashion_test.cpp
     end_to_end/heat_test.cpp
+    end_to_end/hosts_test.cpp
     end_to_end/idx_fuzz_test.cpp
     end_to_end/install_test.cpp
     end_to_end/kill_test.cpp
+    end_to_end/launchers_test.cpp
     end_to_end/plugin_kit_test.cpp
     end_to_end/same_bits_test.cpp
     end_to_end/simulated_gpu_test.cpp
   LIBRARIES nlohmann_json::nlohmann_json ZLIB::ZLIB
-  NEEDS lockstep lockstep-fashion lockstep-heat)
+  NEEDS lockstep lockstep-fashion lockstep-heat mpi_program)
 target_sources(end_to_end_tests PRIVATE ${PROJECT_SOURCE_DIR}/sdk/examples/fashion/idx.cpp)
 target_include_directories(end_to_end_tests PRIVATE ${PROJECT_SOURCE_DIR}/sdk/examples)
 target_link_libraries(end_to_end_tests PRIVATE fmt::fmt)

@@ -1,3 +1,4 @@
+find_package(Boost 1.74 REQUIRED)
 find_package(CLI11 2.1 REQUIRED)
 find_package(nlohmann_json 3.10 REQUIRED)
 find_path(HWLOC_INCLUDE_DIR hwloc.h REQUIRED)
@@ -28,18 +29,23 @@ lockstep_program(lockstep
   cli/main.cpp
   cli/new_plugin.cpp
   cli/plugins.cpp
+  cli/run/agent.cpp
   cli/run/attempt.cpp
   cli/run/binding.cpp
   cli/run/flags.cpp
+  cli/run/follower.cpp
   cli/run/guard.cpp
+  cli/run/hardware.cpp
+  cli/run/hosts.cpp
   cli/run/job.cpp
+  cli/run/links.cpp
   cli/run/rank_process.cpp
   cli/run/relay.cpp
   cli/run/variables.cpp)
 target_include_directories(lockstep PRIVATE cli ${PROJECT_SOURCE_DIR}/sdk/job/src)
 target_compile_definitions(lockstep PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
 target_link_libraries(lockstep PRIVATE Lockstep::job CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json
-  ${HWLOC_LIBRARY})
+  Boost::headers Threads::Threads ${HWLOC_LIBRARY})
 target_include_directories(lockstep SYSTEM PRIVATE ${HWLOC_INCLUDE_DIR})
 target_compile_options(lockstep PRIVATE $<$<CONFIG:Release>:-O1>)  # It builds in half the time.
 

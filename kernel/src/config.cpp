@@ -17,9 +17,9 @@ namespace lockstep::detail {
 namespace {
 
 constexpr std::array<std::string_view, 4> kLogLevels{"error", "warning", "info", "debug"};
+constexpr std::array<std::string_view, 3> kTransports{"auto", "shm", "gloo"};
 constexpr double kDefaultTimeout = 600;
 constexpr double kLongestTimeout = 1e9;  // Keeps a deadline within what a clock can hold.
-constexpr int kMostRanks = 1 << 20;
 
 // Not std::toupper and std::tolower, which follow the user's locale.
 char shift_case(char letter, char from, char to) {
@@ -30,8 +30,7 @@ std::optional<Value> from_variable(const std::string& key) {
   std::string name = "LOCKSTEP_";
   for (const char letter : key)
     name += letter == '.' || letter == '-' ? '_' : shift_case(letter, 'a', 'A');
-  const char* set = std::getenv(name.c_str());
-  std::string text = trimmed(set != nullptr ? set : "");
+  std::string text = variable(name.c_str());
   if (text.empty()) return std::nullopt;
   return Value{key, std::move(text), std::move(name)};
 }
@@ -50,24 +49,6 @@ std::string trimmed(std::string_view text) {
   const std::size_t first = text.find_first_not_of(kSpaces);
   if (first == std::string_view::npos) return {};
   return std::string(text.substr(first, text.find_last_not_of(kSpaces) + 1 - first));
-}
-
-Placement read_placement() {
-  const auto read = [](const char* key, int lowest, int highest, int otherwise) {
-    const auto value = from_variable(key);
-    return value ? static_cast<int>(value->integer(lowest, highest)) : otherwise;
-  };
-  Placement place;
-  place.world_size = read("world_size", 1, kMostRanks, 1);
-  if (place.world_size > 1 && !from_variable("rank")) {
-    throw Error(
-        ErrorCode::invalid_setting,
-        "LOCKSTEP_WORLD_SIZE is set but LOCKSTEP_RANK is not. Start the job with `lockstep run`.");
-  }
-  place.rank = read("rank", 0, place.world_size - 1, 0);
-  place.local_size = read("local_world_size", 1, place.world_size, place.world_size);
-  place.local_rank = read("local_rank", 0, place.local_size - 1, place.rank % place.local_size);
-  return place;
 }
 
 bool is_kernel_setting(std::string_view key) {
@@ -117,6 +98,37 @@ LogLevel Value::log_level() const {
   return static_cast<LogLevel>(known - kLogLevels.begin());
 }
 
+Transport Value::transport() const {
+  const auto* known = std::ranges::find(kTransports, word());
+  if (known == kTransports.end()) throw wrong("auto, shm or gloo");
+  return static_cast<Transport>(known - kTransports.begin());
+}
+
+std::string Value::address() const {
+  if (!parse_endpoint(text)) throw wrong("HOST:PORT, with a port from 1 to 65535");
+  return text;
+}
+
+std::optional<Endpoint> parse_endpoint(std::string_view text) {
+  const std::size_t colon = text.rfind(':');
+  if (colon == std::string_view::npos) return std::nullopt;
+  std::string_view host = text.substr(0, colon);
+  const bool has_brackets = host.starts_with('[') && host.ends_with(']');
+  if (has_brackets) host = host.substr(1, host.size() - 2);
+  const auto port = parse<std::uint16_t>(text.substr(colon + 1));
+  if (!port || *port == 0 || host.empty() ||
+      host.find_first_of(has_brackets ? " /[]" : " /[]:") != std::string_view::npos)
+    return std::nullopt;
+  return Endpoint{std::string(host), *port};
+}
+
+std::string Endpoint::text() const {
+  return host.find(':') == std::string::npos ? fmt::format("{}:{}", host, port)
+                                             : fmt::format("[{}]:{}", host, port);
+}
+
+Settings read_settings() { return Config({}).settings(); }
+
 Error Value::wrong(std::string_view expected) const {
   const std::string origin = source.empty() ? "" : " (set by " + source + ")";
   return {ErrorCode::invalid_setting,
@@ -139,6 +151,10 @@ Config::Config(const Options& options) : from_code_(options.plugin_options) {
   add("threads", options.threads);
   add("seed", options.seed);
   add("timeout", options.timeout);
+  add("address", options.address);
+  add("interface", options.interface);
+  if (options.transport)
+    from_code_["transport"] = kTransports.at(static_cast<std::size_t>(*options.transport));
   if (options.log_level)
     from_code_["log_level"] = kLogLevels.at(static_cast<std::size_t>(*options.log_level));
 
@@ -210,6 +226,9 @@ Settings Config::settings() const {
   const auto timeout = find("timeout");
   settings.timeout = std::chrono::duration<double>(timeout ? timeout->seconds() : kDefaultTimeout);
   if (const auto level = find("log_level")) settings.log_level = level->log_level();
+  if (const auto transport = find("transport")) settings.transport = transport->transport();
+  if (const auto address = find("address")) settings.address = address->address();
+  if (const auto interface = find("interface")) settings.interface = interface->text;
   settings.placement = read_placement();
   return settings;
 }

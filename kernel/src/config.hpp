@@ -16,8 +16,9 @@
 
 namespace lockstep::detail {
 
-inline constexpr std::array<std::string_view, 7> kKernelSettings{
-    "backend", "device", "log_level", "plugin_path", "seed", "threads", "timeout"};
+inline constexpr std::array<std::string_view, 10> kKernelSettings{
+    "address",     "backend", "device",  "interface", "log_level",
+    "plugin_path", "seed",    "threads", "timeout",   "transport"};
 
 [[nodiscard]] bool is_kernel_setting(std::string_view key);
 
@@ -35,6 +36,8 @@ struct Value {
   [[nodiscard]] bool flag() const;
   [[nodiscard]] double seconds() const;
   [[nodiscard]] LogLevel log_level() const;
+  [[nodiscard]] Transport transport() const;
+  [[nodiscard]] std::string address() const;
 
   [[nodiscard]] Error wrong(std::string_view expected) const;
 };

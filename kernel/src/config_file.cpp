@@ -30,11 +30,6 @@ constexpr int kMostDepth = 64;
   throw Error(ErrorCode::invalid_setting, fmt::format("cannot use {}: {}", file.string(), cause));
 }
 
-std::string variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
-
 // JSON starts with an ASCII character, so a zero byte gives UTF-16 away even without its mark.
 std::string as_utf8(const fs::path& file, std::string bytes) {
   const char* encoding = nullptr;

@@ -3,6 +3,11 @@
 #pragma once
 
 #include <pthread.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <iostream>
 
 #include <lockstep/error.hpp>
 
@@ -19,11 +24,20 @@ inline void check_not_forked() {
               "another. Fork before the first Env, or start processes with exec.");
 }
 
+// Libraries' own exit handlers, such as oneTBB's, would wait for those locks. This is registered
+// before each fork, so that it runs before them all.
+inline void cut_exit_short(int status, void* /*unused*/) {
+  if (!is_forked_child) return;
+  std::cout.flush();
+  std::fflush(nullptr);
+  _exit(status);
+}
+
 // Called before each Env starts.
 inline void watch_for_forks() {
   check_not_forked();
-  [[maybe_unused]] static const int kRegistered =
-      pthread_atfork(nullptr, nullptr, [] { is_forked_child = true; });
+  [[maybe_unused]] static const int kRegistered = pthread_atfork(
+      [] { on_exit(cut_exit_short, nullptr); }, nullptr, [] { is_forked_child = true; });
 }
 
 }  // namespace lockstep::detail

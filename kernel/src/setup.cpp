@@ -51,7 +51,10 @@ Setting kernel_setting(const Value& value) {
   if (value.key == "seed") return number(value.natural());
   if (value.key == "timeout") return number(value.seconds());
   if (value.key == "log_level") static_cast<void>(value.log_level());
-  return {value.key == "plugin_path" ? value.text : value.word(), value.source, SettingKind::text};
+  if (value.key == "transport") static_cast<void>(value.transport());
+  if (value.key == "address") return {value.address(), value.source, SettingKind::text};
+  const bool keeps_case = value.key == "plugin_path" || value.key == "interface";
+  return {keeps_case ? value.text : value.word(), value.source, SettingKind::text};
 }
 
 }  // namespace
@@ -69,6 +72,9 @@ std::map<std::string, Setting> current_settings() {
         SettingKind::number}},
       {"seed", {std::to_string(settings.seed), "default", SettingKind::number}},
       {"timeout", {fmt::format("{}", settings.timeout.count()), "default", SettingKind::number}},
+      {"transport", {"auto", "default", SettingKind::text}},
+      {"address", {"", "default", SettingKind::text}},
+      {"interface", {"", "default", SettingKind::text}},
       {"log_level", {"info", "default", SettingKind::text}}};
   for (auto& [key, setting] : all) {
     if (const auto value = config.find(key)) setting = kernel_setting(*value);

@@ -13,6 +13,7 @@ lockstep_plugin(cpu lib/lockstep
   collectives/communicator.cpp
   collectives/group.cpp
   collectives/messages.cpp
+  collectives/mirror.cpp
   collectives/movement.cpp
   collectives/reduction.cpp
   collectives/rounds.cpp
@@ -27,10 +28,28 @@ lockstep_plugin(cpu lib/lockstep
   operations/reductions.cpp)
 target_include_directories(lockstep_cpu PRIVATE .)
 target_include_directories(lockstep_cpu SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
-target_link_libraries(lockstep_cpu PRIVATE ${DNNL_LIBRARY} hwy::hwy OpenMP::OpenMP_CXX fmt::fmt)
+target_link_libraries(lockstep_cpu PRIVATE ${DNNL_LIBRARY} hwy::hwy OpenMP::OpenMP_CXX fmt::fmt
+  ${CMAKE_DL_LIBS})
 
 # Each target compiles every kernel once more. AVX-512, AVX2 and the baseline cover what matters.
 target_compile_definitions(lockstep_cpu PRIVATE
   "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_AVX3_DL|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)")
 
 install(TARGETS lockstep_cpu LIBRARY DESTINATION lib/lockstep)
+
+find_path(GLOO_INCLUDE_DIR gloo/transport/tcp/device.h)
+find_library(GLOO_LIBRARY gloo)
+if(GLOO_INCLUDE_DIR AND GLOO_LIBRARY)
+  add_library(transport_gloo MODULE transport/wire.cpp)
+  set_target_properties(transport_gloo PROPERTIES
+    PREFIX ""
+    CXX_VISIBILITY_PRESET hidden
+    LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/lockstep)
+  target_include_directories(transport_gloo PRIVATE .)
+  target_include_directories(transport_gloo SYSTEM PRIVATE ${GLOO_INCLUDE_DIR})
+  target_link_libraries(transport_gloo PRIVATE Lockstep::plugin ${GLOO_LIBRARY} fmt::fmt Threads::Threads)
+  add_dependencies(lockstep_cpu transport_gloo)
+  install(TARGETS transport_gloo LIBRARY DESTINATION lib/lockstep)
+else()
+  message(STATUS "Gloo was not found, so jobs cannot span hosts")
+endif()

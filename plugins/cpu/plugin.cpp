@@ -44,7 +44,7 @@ constexpr lks_plugin kPlugin{
     .abi_minor = LKS_ABI_MINOR,
     .name = "cpu",
     .version = LOCKSTEP_VERSION,
-    .description = "The host's processors, with collectives over shared memory",
+    .description = "The host's processors, with collectives over shared memory and Gloo",
     .options = nullptr,
     .backend = &plugin::kBackend<Device>,
     .extension = extension,

@@ -1,6 +1,8 @@
 find_package(Boost 1.74 REQUIRED)
 find_package(nlohmann_json 3.10 REQUIRED)
 find_package(ZLIB REQUIRED)
+find_path(SODIUM_INCLUDE_DIR sodium.h REQUIRED)
+find_library(SODIUM_LIBRARY sodium REQUIRED)
 
 lockstep_library(job
   src/atomic_file.cpp
@@ -23,8 +25,16 @@ lockstep_library(job
   src/state.cpp
   src/state_codec.cpp
   src/stop_signals.cpp
-  src/store_client.cpp
-  src/store_server.cpp)
+  src/meeting/door.cpp
+  src/meeting/launchers.cpp
+  src/meeting/network.cpp
+  src/meeting/store_client.cpp
+  src/meeting/store_server.cpp
+  src/meeting/token.cpp
+  src/meeting/topology.cpp
+  src/meeting/venue.cpp)
+target_include_directories(lockstep_job SYSTEM PRIVATE ${SODIUM_INCLUDE_DIR})
 target_link_libraries(lockstep_job
   PUBLIC Lockstep::tensor
-  PRIVATE lockstep_checks Boost::headers nlohmann_json::nlohmann_json Threads::Threads ZLIB::ZLIB)
+  PRIVATE lockstep_checks Boost::headers nlohmann_json::nlohmann_json Threads::Threads ZLIB::ZLIB
+          ${SODIUM_LIBRARY})

@@ -49,6 +49,33 @@ TEST_P(LifeCycle, OnlyTheFirstShutdownCounts) {
   EXPECT_EQ(env.phase(), Phase::closed);
 }
 
+TEST_P(LifeCycle, AListenerMayShutItDown) {
+  for (const std::string_view event :
+       {std::string_view("own"), kEnvClosing, kEnvStopped, kEnvAborted}) {
+    for (const bool aborts : {false, true}) {
+      Env inner(on(GetParam()));
+      const Buffer x = holding(inner, {4});
+      int calls = 0;
+      inner.events()[event].listen({"", [&](const std::any&) {
+                                      ++calls;
+                                      aborts ? inner.abort() : inner.close();
+                                    }});
+      inner.events()["own"].emit();
+      event == kEnvAborted ? inner.abort() : inner.close();
+      EXPECT_EQ(calls, 1);
+      EXPECT_GE(inner.phase(), Phase::closed);
+    }
+  }
+}
+
+TEST_P(LifeCycle, AHostFunctionMayAbortItButNotCloseIt) {
+  const Buffer x = holding(env, {4});
+  env.submit("closer", updates<int>(x), [&](auto) { env.close(); });
+  EXPECT_ERROR(env.wait(x), invalid_argument, "inside an instruction");
+  env.submit("aborter", writes<int>(x), [&](auto) { env.abort(); });
+  EXPECT_TRUE(eventually([&] { return env.phase() == Phase::aborted; }));
+}
+
 TEST_P(LifeCycle, AfterwardsAnInstructionRunsAtOnceOnItsSubmitter) {
   const Buffer x = holding(env, {4});
   env.close();

@@ -57,6 +57,9 @@ TEST(Settings, AWrongValueIsNamedWithItsSource) {
                                                         {"LOCKSTEP_TIMEOUT", "nan"},
                                                         {"LOCKSTEP_TIMEOUT", "0"},
                                                         {"LOCKSTEP_LOG_LEVEL", "loud"},
+                                                        {"LOCKSTEP_TRANSPORT", "tcp"},
+                                                        {"LOCKSTEP_ADDRESS", "::1:80"},
+                                                        {"LOCKSTEP_ADDRESS", "host:65536"},
                                                         {"LOCKSTEP_DEVICE", "1"},
                                                         {"LOCKSTEP_RANK", "1"}}) {
     const ScopedVariable variable(wrong.first, wrong.second);
@@ -80,6 +83,42 @@ TEST(Settings, TheDeviceFollowsTheLocalRank) {
   EXPECT_EQ(Env(on("deferred")).device().uuid[0], 1);
   const ScopedVariable device("LOCKSTEP_DEVICE", "0");
   EXPECT_EQ(Env(on("deferred")).device().uuid[0], 0);
+}
+
+TEST(Settings, ThePlaceComesWhollyFromTheFirstLauncherThatIsThere) {
+  const auto place_with = [&](const Variables& more) {
+    for (const auto& [name, value] : more) setenv(name.c_str(), value.c_str(), 1);
+    const Placement place = Env().settings().placement;
+    return std::array{place.rank, place.world_size, place.local_rank, place.local_size};
+  };
+  const auto in_turn = [&] {
+    const std::array alone{0, 1, 0, 1};
+    EXPECT_EQ(place_with({{"SLURM_JOB_ID", "9"}, {"SLURM_PROCID", "0"}, {"SLURM_NTASKS", "8"}}),
+              alone);
+    EXPECT_EQ(place_with({{"SLURM_STEP_ID", "4294967290"}, {"SLURM_STEP_NUM_TASKS", "13"}}), alone);
+    EXPECT_EQ(place_with({{"SLURM_STEP_ID", "0"},
+                          {"SLURM_PROCID", "9"},
+                          {"SLURM_NODEID", "2"},
+                          {"SLURM_LOCALID", "1"},
+                          {"SLURM_STEP_TASKS_PER_NODE", "4(x2),3,2"},
+                          {"PMI_RANK", "3"},
+                          {"PMI_SIZE", "6"}}),
+              (std::array{9, 13, 1, 3}));
+    EXPECT_EQ(place_with({{"MPI_LOCALRANKID", "0"}, {"MPI_LOCALNRANKS", "2"}}),
+              (std::array{3, 6, 0, 2}));
+    EXPECT_EQ(
+        place_with({{"OMPI_COMM_WORLD_RANK", "4"}, {"OMPI_COMM_WORLD_SIZE", "5"}, {"RANK", "6"}}),
+        (std::array{4, 5, 4, 5}));
+    EXPECT_EQ(place_with({{"WORLD_SIZE", "7"},
+                          {"MASTER_ADDR", "a"},
+                          {"LOCAL_RANK", "2"},
+                          {"LOCAL_WORLD_SIZE", "3"}}),
+              (std::array{6, 7, 2, 3}));
+    EXPECT_EQ(place_with({{"LOCKSTEP_RANK", "1"}, {"LOCKSTEP_WORLD_SIZE", "2"}}),
+              (std::array{1, 2, 1, 2}));
+    EXPECT_EQ(place_with({{"LOCKSTEP_WORLD_SIZE", "1"}}), alone);
+  };
+  EXPECT_STATUS(in_new_process(in_turn), 0);
 }
 
 TEST(DefaultThreads, FollowTheAffinityMask) {

@@ -14,6 +14,9 @@ constexpr const char* kInside = "INSIDE_TEST_PROCESS";
 Outcome rerun(const std::function<Command(const Command&)>& wrap, const std::function<void()>& body,
               Variables variables) {
   if (std::getenv(kInside) != nullptr) {
+    // Deals the ranks out to what Lockstep then takes for so many hosts.
+    if (const char* hosts = std::getenv("TEST_HOSTS"))
+      setenv("LOCKSTEP_HOST_RANK", std::to_string(own_rank() % std::stoi(hosts)).c_str(), 1);
     try {
       body();
     } catch (const std::exception& error) {

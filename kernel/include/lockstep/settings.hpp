@@ -12,6 +12,10 @@ namespace lockstep {
 
 enum class LogLevel : std::uint8_t { error, warning, info, debug };
 
+// What carries collectives between processes: by default shared memory within a host, and Gloo
+// between hosts.
+enum class Transport : std::uint8_t { automatic, shm, gloo };
+
 // Settings given in code. One that is left out comes from its LOCKSTEP_ variable, a config file, or
 // its default.
 struct Options {
@@ -22,6 +26,9 @@ struct Options {
   std::optional<std::uint64_t> seed{};
   std::optional<double> timeout{};  // Seconds.
   std::optional<LogLevel> log_level{};
+  std::optional<Transport> transport{};
+  std::optional<std::string> address{};  // HOST:PORT, where rank 0 awaits other hosts' ranks.
+  std::optional<std::string> interface{};
   std::map<std::string, std::string> plugin_options{};  // By "NAME.option".
 
   // Submitting waits while this much memory is held for pending instructions alone.
@@ -42,6 +49,9 @@ struct Settings {
   std::uint64_t seed = 0;
   std::chrono::duration<double> timeout{};
   LogLevel log_level = LogLevel::info;
+  Transport transport = Transport::automatic;
+  std::string address;  // Empty, like the next, unless it is set.
+  std::string interface;
   Placement placement;
 };
 

@@ -1,4 +1,4 @@
-// Collectives between the ranks of one host.
+// The cpu backend's collectives.
 #pragma once
 
 #include <memory>

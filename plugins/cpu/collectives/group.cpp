@@ -4,53 +4,134 @@
 
 #include <algorithm>
 
-namespace lockstep::cpu {
+#include "collectives/mirror.hpp"
 
-std::size_t Group::bytes_for(int size) {
-  if (size > kMostRanks) {
-    throw plugin::Error(LKS_UNSUPPORTED, fmt::format("{} ranks cannot share memory: the most is {}",
-                                                     size, kMostRanks));
+namespace lockstep::cpu {
+namespace {
+
+bool spans_hosts(const lks_group& group) {
+  return std::ranges::any_of(std::span(group.hosts, group.size),
+                             [](int host) { return host != 0; });
+}
+
+// Within a host a round should stay in the cache. Between hosts it should outlast the latency.
+std::size_t mailbox_bytes_for(const lks_group& group) {
+  return (spans_hosts(group) ? std::max(1024 / group.size, 32) : std::max(128 / group.size, 4)) *
+         std::size_t{1024};
+}
+
+}  // namespace
+
+void Pipe::put(std::span<const std::byte> from) {
+  const std::uint64_t position = written.load(std::memory_order_relaxed);
+  const std::size_t run = std::min(from.size(), kBytes - position % kBytes);
+  std::ranges::copy(from.first(run), bytes.data() + position % kBytes);
+  std::ranges::copy(from.subspan(run), bytes.data());
+  written = position + from.size();
+}
+
+void Pipe::take(std::span<std::byte> to) {
+  const std::uint64_t position = read.load(std::memory_order_relaxed);
+  const std::size_t run = std::min(to.size(), kBytes - position % kBytes);
+  std::copy_n(bytes.data() + position % kBytes, run, to.data());
+  std::copy_n(bytes.data(), to.size() - run, to.data() + run);
+  read = position + to.size();
+}
+
+// Each host has the whole layout, and touches only the part that concerns its ranks.
+std::size_t Group::segment_bytes() const {
+  if (size_ > kMostRanks) {
+    throw plugin::Error(
+        LKS_UNSUPPORTED,
+        fmt::format("a communicator cannot have {} ranks: the most is {}", size_, kMostRanks));
   }
-  const auto ranks = static_cast<std::size_t>(size);
-  return sizeof(Header) + ranks * sizeof(Member) +
-         ranks * ranks * (sizeof(Pipe) + mailbox_bytes_for(size));
+  const auto ranks = static_cast<std::size_t>(size_);
+  return sizeof(Header) + ranks * sizeof(Member) + ranks * ranks * (sizeof(Pipe) + mailbox_bytes_);
 }
 
 Group::Group(const lks_group& group)
     : rank_(group.rank),
       size_(group.size),
       timeout_(group.timeout_seconds),
-      segment_(group, bytes_for(group.size)),
+      mailbox_bytes_(mailbox_bytes_for(group)),
+      segment_(group, segment_bytes()),
       header_(*reinterpret_cast<Header*>(segment_.data())),
-      members_(reinterpret_cast<Member*>(&header_ + 1)),
-      pipes_(reinterpret_cast<Pipe*>(members_ + size_)),
-      mailboxes_(reinterpret_cast<std::byte*>(pipes_ + std::ptrdiff_t{size_} * size_)) {}
+      pipes_(reinterpret_cast<Pipe*>(reinterpret_cast<Member*>(&header_ + 1) + size_)),
+      mailboxes_(reinterpret_cast<std::byte*>(pipes_ + std::ptrdiff_t{size_} * size_)),
+      mirror_(spans_hosts(group) ? std::make_unique<Mirror>(*this, group) : nullptr) {
+  for (int rank = 0; rank < size_; ++rank)
+    members_.push_back(is_remote(rank) ? mirror_->member(rank)
+                                       : reinterpret_cast<Member*>(&header_ + 1) + rank);
+  if (mirror_) mirror_->start();
+}
 
 Group::~Group() {
-  members_[rank_].left = 1;
+  spread_verdict();  // Else another host might hear of this rank's leaving before the cause of it.
+  members_[rank_]->left = 1;
   doorbell().ring();
 }
 
+bool Group::is_remote(int rank) const { return mirror_ && mirror_->member(rank) != nullptr; }
+
+bool Group::is_alive(int rank) const {
+  return is_remote(rank) ? !mirror_->is_lost(rank) : rank == rank_ || segment_.is_alive(rank);
+}
+
+void Group::attach(int peer, std::span<const std::byte> bytes) { mirror_->attach(peer, bytes); }
+
+void Group::post(std::uint64_t round, const plugin::Call& call) {
+  Slot& own = slot(rank_, round);
+  own.call = call;
+  own.round = round;
+  doorbell().ring();
+  if (mirror_) mirror_->post(round);
+}
+
+void Group::write_pipe(int to, std::span<const std::byte> bytes) {
+  if (!is_remote(to)) return pipe(rank_, to).put(bytes);
+  pipe(rank_, to).written += bytes.size();
+  mirror_->write_pipe(to, bytes);
+}
+
+void Group::read_pipe(int from, std::span<std::byte> bytes) {
+  pipe(from, rank_).take(bytes);
+  if (is_remote(from)) mirror_->report_read(from);
+}
+
 void Group::fail(lks_status code, std::string_view message, int culprit) noexcept {
+  lks_error cause{};
+  cause.code = code;
+  cause.rank = culprit;
+  plugin::copy_text(cause.message, message);
+  adopt_failure(rank_, cause);
+  spread_verdict();
+}
+
+void Group::adopt_failure(int reporter, const lks_error& cause) noexcept {
   if (has_cause_.test_and_set()) {
     while (!has_failed()) continue;  // Another thread of this rank is about to give the verdict.
     return;
   }
-  lks_error& cause = members_[rank_].cause;
-  cause.code = code;
-  cause.rank = culprit;
-  plugin::copy_text(cause.message, message);
+  members_[rank_]->reporter = reporter;
+  members_[rank_]->cause = cause;
   std::int32_t none = 0;
   header_.verdict.compare_exchange_strong(none, 1 + rank_);
   doorbell().ring();
 }
 
+void Group::spread_verdict() noexcept {
+  if (!mirror_ || !has_failed()) return;
+  const Member& first = *members_[header_.verdict.load() - 1];
+  mirror_->report_failure(first.reporter, first.cause);
+}
+
 void Group::throw_first_cause() const {
-  const int reporter = header_.verdict.load() - 1;
-  const lks_error& cause = members_[reporter].cause;
-  if (cause.code == LKS_ABORTED && reporter != rank_) {
+  const Member& first = *members_[header_.verdict.load() - 1];
+  const lks_error& cause = first.cause;
+  if (cause.code == LKS_ABORTED && first.reporter != rank_) {
     throw plugin::Error(LKS_PEER_FAILED,
-                        fmt::format("rank {} gave up: {}", reporter, cause.message), reporter);
+                        fmt::format("rank {} gave up: {}", first.reporter, cause.message),
+                        first.reporter);
   }
   throw plugin::Error(cause.code, cause.message, cause.rank);
 }
@@ -79,7 +160,7 @@ std::optional<plugin::Error> Watch::verdict(const Group& group, int peer,
   };
   const bool alive = group.is_alive(peer);  // First, since a rank that has left may have ended too.
   if (group.has_left(peer)) return error(LKS_PEER_FAILED, "left the job");
-  if (!alive) return error(LKS_PEER_FAILED, "died");
+  if (!alive) return error(LKS_PEER_FAILED, group.is_remote(peer) ? "died or was cut off" : "died");
   if (looked_ - since_ < group.timeout()) return std::nullopt;
   return error(LKS_TIMEOUT, fmt::format("did not answer for {:g} s", group.timeout().count()),
                ". It may be waiting in another call. If it is only slow, raise LOCKSTEP_TIMEOUT.");

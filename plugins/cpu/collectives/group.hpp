@@ -11,8 +11,11 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
+#include <span>
 #include <string_view>
+#include <vector>
 
 #include <lockstep/plugin/call.hpp>
 #include <lockstep/plugin/doorbell.hpp>
@@ -40,7 +43,20 @@ struct Pipe {
   alignas(128) std::atomic<std::uint64_t> written;
   alignas(128) std::atomic<std::uint64_t> read;
   alignas(128) std::array<std::byte, kBytes> bytes;
+
+  // Each copies at its end of the ring, and then publishes that. The bytes or the room are there.
+  void put(std::span<const std::byte> from);
+  void take(std::span<std::byte> to);
 };
+
+struct Member {
+  std::atomic<std::int32_t> left;
+  std::int32_t reporter;  // Of the cause: this rank, or one on another host.
+  lks_error cause;        // Written at most once, before it can become the verdict.
+  std::array<Slot, 2> slots;
+};
+
+class Mirror;
 
 class Group {
  public:
@@ -57,25 +73,38 @@ class Group {
 
   [[nodiscard]] plugin::Doorbell& doorbell() const { return header_.doorbell; }
   [[nodiscard]] Slot& slot(int rank, std::uint64_t round) const {
-    return members_[rank].slots[round % 2];
+    return members_[rank]->slots[round % 2];
   }
   [[nodiscard]] Pipe& pipe(int from, int to) const { return pipes_[from * size_ + to]; }
 
   [[nodiscard]] std::uint64_t next_round() { return ++round_; }
 
+  // Publishes this rank's slot. Of that or of its outbox, each peer needs only the bytes shown to
+  // it.
+  void show(int peer, const std::byte* data, std::size_t size) {
+    if (mirror_) attach(peer, {data, size});
+  }
+  void post(std::uint64_t round, const plugin::Call& call);
+
+  void write_pipe(int to, std::span<const std::byte> bytes);
+  void read_pipe(int from, std::span<std::byte> bytes);
+
   // Each pair of ranks has two mailboxes, and swaps them in each round that uses them: a rank
   // refills the one that it has just read. Its cache then owns those lines already, which makes a
   // round three times as fast between cores that share no cache.
-  [[nodiscard]] std::size_t mailbox_bytes() const { return mailbox_bytes_for(size_); }
+  [[nodiscard]] std::size_t mailbox_bytes() const { return mailbox_bytes_; }
+  [[nodiscard]] std::byte* first_mailbox() const { return mailboxes_; }
   [[nodiscard]] std::byte* outbox(int peer) const { return mailbox(rank_, peer); }
   [[nodiscard]] std::byte* inbox(int peer) const { return mailbox(peer, rank_); }
   void swap_mailboxes() { swapped_ = !swapped_; }
 
-  [[nodiscard]] bool has_left(int rank) const { return members_[rank].left.load() != 0; }
-  [[nodiscard]] bool is_alive(int rank) const { return rank == rank_ || segment_.is_alive(rank); }
+  [[nodiscard]] bool has_left(int rank) const { return members_[rank]->left.load() != 0; }
+  [[nodiscard]] bool is_alive(int rank) const;
+  [[nodiscard]] bool is_remote(int rank) const;
 
   // Fails the communicator on every rank, unless an earlier cause has. Thread-safe.
   void fail(lks_status code, std::string_view message, int culprit) noexcept;
+  void adopt_failure(int reporter, const lks_error& cause) noexcept;
   [[nodiscard]] bool has_failed() const { return header_.verdict.load() != 0; }
   [[noreturn]] void throw_first_cause() const;
 
@@ -90,16 +119,10 @@ class Group {
     alignas(128) std::atomic<std::int32_t> verdict;  // 1 + the rank whose cause came first, or 0.
   };
 
-  struct Member {
-    std::atomic<std::int32_t> left;
-    lks_error cause;  // Written at most once, before it can become the verdict.
-    std::array<Slot, 2> slots;
-  };
+  void attach(int peer, std::span<const std::byte> bytes);
+  void spread_verdict() noexcept;
 
-  [[nodiscard]] static std::size_t bytes_for(int size);
-  [[nodiscard]] static std::size_t mailbox_bytes_for(int size) {
-    return std::max(128 / size, 4) * std::size_t{1024};
-  }
+  [[nodiscard]] std::size_t segment_bytes() const;
   [[nodiscard]] std::byte* mailbox(int from, int to) const {
     return mailboxes_ + (swapped_ ? to * size_ + from : from * size_ + to) * mailbox_bytes();
   }
@@ -107,14 +130,16 @@ class Group {
   const int rank_;
   const int size_;
   const std::chrono::duration<double> timeout_;
+  const std::size_t mailbox_bytes_;
   const Segment segment_;
   Header& header_;
-  Member* const members_;
   Pipe* const pipes_;
   std::byte* const mailboxes_;
+  std::vector<Member*> members_;
   std::uint64_t round_ = 0;
   bool swapped_ = false;
   std::atomic_flag has_cause_;
+  std::unique_ptr<Mirror> mirror_;  // Null if all ranks are on this host.
 };
 
 // Notices that a peer whom one request waits for will never answer.

@@ -14,20 +14,6 @@ using plugin::Call;
 // Moving a part of the ring at a time lets both ends work at once.
 constexpr std::size_t kMostAtOnce = Pipe::kBytes / 4;
 
-// Copies between `data` and the ring at the caller's end, and then publishes that.
-void move_bytes(Pipe& pipe, bool sending, std::byte* data, std::size_t size) {
-  std::atomic<std::uint64_t>& end = sending ? pipe.written : pipe.read;
-  const std::uint64_t position = end.load(std::memory_order_relaxed);
-  for (std::size_t done = 0; done < size;) {
-    const std::size_t start = (position + done) % Pipe::kBytes;
-    const std::size_t run = std::min(size - done, Pipe::kBytes - start);
-    std::byte* ring = pipe.bytes.data() + start;
-    std::copy_n(sending ? data + done : ring, run, sending ? ring : data + done);
-    done += run;
-  }
-  end = position + size;
-}
-
 }  // namespace
 
 Messages::Messages(Group& group, const lks_collective& collective) : group_(group) {
@@ -62,16 +48,19 @@ std::size_t Messages::Transfer::movable() const {
 bool Messages::advance(Transfer& transfer) {
   const std::size_t size = transfer.movable();
   if (size == 0) return false;
+  const auto move = [&](std::byte* data) {
+    if (transfer.is_send()) return group_.write_pipe(transfer.peer, {data, size});
+    group_.read_pipe(transfer.peer, {data, size});
+  };
   if (transfer.done == 0) {
     Call expected = transfer.call;
     expected.kind = LKS_SEND;
     Call sent = expected;
-    move_bytes(*transfer.pipe, transfer.is_send(), reinterpret_cast<std::byte*>(&sent), size);
+    move(reinterpret_cast<std::byte*>(&sent));
     if (sent != expected)
       group_.raise(plugin::disagreement(transfer.peer, sent, group_.rank(), transfer.call));
   } else {
-    move_bytes(*transfer.pipe, transfer.is_send(), transfer.data + (transfer.done - sizeof(Call)),
-               size);
+    move(transfer.data + (transfer.done - sizeof(Call)));
   }
   transfer.done += size;
   return true;

@@ -32,13 +32,17 @@ class Reduction : public Rounds {
   [[nodiscard]] bool wants_result(int rank) const { return root < 0 || rank == root; }
 
   // Combines `size` bytes of each of this rank's subtrees, and puts them `size` bytes apart.
-  void combine_own(std::byte* to, std::size_t offset, std::size_t size) const {
+  // Returns how many that has filled.
+  std::size_t combine_own(std::byte* to, std::size_t offset, std::size_t size) const {
+    std::size_t filled = 0;
     for (const auto& [shards, rank, place] : layout.subtrees) {
       if (rank != group().rank()) continue;
       const auto leaves =
           std::span(inputs).subspan(shards.begin - inputs[0].shards.begin, shards.size());
       combine(to + place * size, leaves, offset, size);
+      filled += size;
     }
+    return filled;
   }
 
   // Sets `terms` to this rank's inputs from `offset` on, between the subtrees that the others have
@@ -94,7 +98,10 @@ class InOneRound final : public Reduction {
     return slot(rank, layout.most_places * bytes);
   }
 
-  void offer() override { combine_own(slot_of(group().rank()), 0, bytes); }
+  void offer() override {
+    std::byte* own = slot_of(group().rank());
+    show_to_all(own, combine_own(own, 0, bytes));
+  }
 
   bool collect() override {
     if (!wants_result(group().rank())) return true;
@@ -136,10 +143,12 @@ class InShares final : public Reduction {
     for (int peer = 0; peer < group().size(); ++peer) {
       if (peer == self) continue;
       const auto [offset, size] = piece_of(handing_out_ ? self : peer);
+      std::byte* outbox = group().outbox(peer);
       if (!handing_out_) {
-        combine_own(group().outbox(peer), offset, size);
-      } else if (wants_result(peer) && wants_result(self)) {
-        std::copy_n(output + offset, size, group().outbox(peer));
+        group().show(peer, outbox, combine_own(outbox, offset, size));
+      } else if (wants_result(peer)) {
+        if (wants_result(self)) std::copy_n(output + offset, size, outbox);
+        group().show(peer, outbox, size);
       }
     }
   }

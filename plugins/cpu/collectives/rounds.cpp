@@ -10,10 +10,7 @@ int Rounds::test() {
     if (!posted_) {
       round_ = group_.next_round();
       offer();
-      Slot& own = group_.slot(group_.rank(), round_);
-      own.call = call_;
-      own.round = round_;
-      group_.doorbell().ring();
+      group_.post(round_, call_);
       posted_ = true;
       present_ = 0;
       state = LKS_REQUEST_MOVING;

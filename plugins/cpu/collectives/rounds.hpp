@@ -39,6 +39,10 @@ class Rounds : public plugin::Request {
     return group_.slot(rank, round_).data(size);
   }
 
+  void show_to_all(const std::byte* data, std::size_t size) const {
+    for (int peer = 0; peer < group_.size(); ++peer) group_.show(peer, data, size);
+  }
+
  private:
   [[nodiscard]] bool has_posted(int rank) const {
     return group_.slot(rank, round_).round.load() == round_;

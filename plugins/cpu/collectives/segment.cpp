@@ -36,7 +36,8 @@ struct flock byte_of(int rank) {
 }  // namespace
 
 Segment::Segment(const lks_group& group, std::size_t bytes) : bytes_(bytes) {
-  if (group.rank == 0) {
+  const int first = group.hosts[group.rank];
+  if (group.rank == first) {
     create(group);
   } else {
     open(group);
@@ -44,14 +45,13 @@ Segment::Segment(const lks_group& group, std::size_t bytes) : bytes_(bytes) {
   const struct flock lock = byte_of(group.rank);
   check(fcntl(file_.get(), F_SETLK, &lock) == 0, "lock");
 
-  // Rank 0 must keep the file open until all have it, and nobody may be taken for dead before that.
+  // Its maker must keep the file open until all have it, and nobody may be taken for dead before.
   const plugin::Store store(group.store);
-  if (group.rank == 0) {
-    for (int rank = 1; rank < group.size; ++rank)
-      static_cast<void>(store.get(rank, "shm/attached"));
+  for (int rank = first + 1; group.rank == first && rank < group.size; ++rank) {
+    if (group.hosts[rank] == first) static_cast<void>(store.get(rank, "shm/attached"));
   }
   if (group.size > 1) store.put("shm/attached", "");
-  if (group.rank != 0) static_cast<void>(store.get(0, "shm/attached"));
+  if (group.rank != first) static_cast<void>(store.get(first, "shm/attached"));
 
   void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file_.get(), 0);
   check(address != MAP_FAILED, "map");
@@ -75,17 +75,18 @@ void Segment::create(const lks_group& group) {
 
 void Segment::open(const lks_group& group) {
   const plugin::Store store(group.store);
-  const std::string name = store.get(0, "shm/name");
-  const std::string path = store.get(0, "shm/path");
+  const int first = group.hosts[group.rank];
+  const std::string name = store.get(first, "shm/name");
+  const std::string path = store.get(first, "shm/path");
   // In another process namespace, the same path would be some other process's file.
   std::error_code unreadable;
   if (std::filesystem::read_symlink(path, unreadable).string().find(name) == std::string::npos) {
     throw plugin::Error(
         LKS_FAILED,
-        fmt::format("cannot reach the shared memory of rank 0 at {}: {}. All ranks must run on one "
-                    "host, as one user and in one process namespace.",
-                    path, unreadable ? unreadable.message() : "it is another file"),
-        0);
+        fmt::format("cannot reach the shared memory of rank {} at {}: {}. With "
+                    "LOCKSTEP_TRANSPORT=gloo, none is needed.",
+                    first, path, unreadable ? unreadable.message() : "it is another file"),
+        first);
   }
   file_.reset(::open(path.c_str(), O_RDWR | O_CLOEXEC));
   check(file_.get() >= 0, "open");

@@ -1,8 +1,8 @@
 // Memory that the ranks of one host share, and that shows which of them are alive.
 //
-// It is a memfd, so it has no name and cannot outlive the job. Rank 0 makes it, and the others open
-// it through /proc. Each rank holds a lock on one byte of it, which Linux drops when the process
-// ends, however it ends, and which a forked child does not inherit.
+// It is a memfd, so it has no name and cannot outlive the job. The host's first rank makes it, and
+// the others open it through /proc. Each rank holds a lock on one byte of it, which Linux drops
+// when the process ends, however it ends, and which a forked child does not inherit.
 #pragma once
 
 #include <unistd.h>
@@ -25,7 +25,7 @@ class Segment {
 
   [[nodiscard]] std::byte* data() const { return data_; }
 
-  // For any rank but this one.
+  // For any other rank of this host.
   [[nodiscard]] bool is_alive(int rank) const;
 
  private:

@@ -14,7 +14,7 @@ Error shut_down() {
   return {ErrorCode::aborted, "collectives are not possible once the Env has shut down"};
 }
 
-Channel::Channel(const Runtime& owner, const Settings& job, const lks_store& store)
+Channel::Channel(const Runtime& owner, StoreClient& store, const Topology& topology)
     : owner_(owner) {
   const auto& table = tables_of(owner).collectives;
   if (!table) {
@@ -22,8 +22,11 @@ Channel::Channel(const Runtime& owner, const Settings& job, const lks_store& sto
                 "the " + owner.settings().backend + " backend has no collectives");
   }
   table_ = *table;
-  const lks_group group{sizeof(lks_group), job.placement.rank, job.placement.world_size,
-                        job.timeout.count(), &store};
+  const Settings& job = store.settings();
+  const lks_store entries = store.table();
+  const lks_group group{sizeof(lks_group),       job.placement.rank, job.placement.world_size,
+                        job.timeout.count(),     &entries,           topology.hosts.data(),
+                        topology.address.c_str()};
   call("", table_.communicator_create, device_of(owner), &group, &handle_);
 }
 

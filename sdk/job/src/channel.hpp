@@ -7,6 +7,8 @@
 
 #include <lockstep/runtime.hpp>
 
+#include "meeting/topology.hpp"
+
 namespace lockstep::detail {
 
 // Thread-safe, but only the poller uses requests.
@@ -28,7 +30,7 @@ class Channel {
   };
 
   // Called by all ranks of the job together. The communicator is one of the owner's backend.
-  Channel(const Runtime& owner, const Settings& job, const lks_store& store);
+  Channel(const Runtime& owner, StoreClient& store, const Topology& topology);
   Channel(const Channel&) = delete;
   Channel& operator=(const Channel&) = delete;
   ~Channel();

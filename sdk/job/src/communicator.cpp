@@ -78,7 +78,7 @@ Communicator Communicator::group(const std::vector<int>& ranks) const {
   }
   if (std::ranges::count(ranks, rank()) == 0)
     refuse("group", "only its members may call this, and rank {} is none", rank());
-  return Communicator(detail::join_group(runtime(), std::move(members)));
+  return Communicator(detail::join_group(runtime(), membership_->venue(), std::move(members)));
 }
 
 void Communicator::abort(const std::string& cause) const noexcept {

@@ -22,20 +22,24 @@ using detail::Channel;
 using detail::Membership;
 using detail::StoreClient;
 
+// Runs a step of joining, and says so in its error.
 template <class Function>
-void with_store_errors(const Function& function) {
-  plugin::ErrorSlot error;
-  if (plugin::guard(&error, function) != LKS_OK) throw Error(error, "");
-}
-
-// What each rank has for a key.
-std::vector<std::string> exchange(StoreClient& store, const char* key, std::string_view own) {
-  std::vector<std::string> all(store.settings().placement.world_size);
-  with_store_errors([&] {
-    store.put(key, own);
-    for (int rank = 0; rank < std::ssize(all); ++rank) all[rank] = store.get(rank, key);
-  });
-  return all;
+auto joining(const Runtime& runtime, const detail::Venue* venue, const Function& function) {
+  detail::check_usable(runtime);
+  const auto failure = [&](const Error& error) {
+    if (venue != nullptr) StoreClient::blame(*venue, error.rank());
+    return Error(error.code(), fmt::format("cannot join the job: {}", error.what()), error.rank());
+  };
+  try {
+    if (runtime.phase() != Phase::running) throw Error(ErrorCode::aborted, "the Env has shut down");
+    return function();
+  } catch (const plugin::Error&) {
+    plugin::ErrorSlot error;
+    plugin::guard(&error, [] { throw; });
+    throw failure(Error(error, ""));
+  } catch (const Error& error) {
+    throw failure(error);
+  }
 }
 
 // The first rank whose value differs from that of rank 0, or 0.
@@ -46,7 +50,7 @@ std::size_t first_to_differ(const std::vector<std::string>& all) {
 }
 
 void check_backends(const Runtime& runtime, StoreClient& store) {
-  const auto backends = exchange(store, "backend", runtime.settings().backend);
+  const auto backends = store.exchange("backend", runtime.settings().backend);
   if (const std::size_t rank = first_to_differ(backends)) {
     throw Error(ErrorCode::invalid_setting,
                 fmt::format("ranks disagree on the backend: rank 0 has {}, but rank {} has {}",
@@ -57,15 +61,18 @@ void check_backends(const Runtime& runtime, StoreClient& store) {
 // Divides the processors among the ranks that share any.
 void divide_processors(const Runtime& runtime, StoreClient& store) {
   const std::vector<int> processors = detail::allowed_processors();
-  std::string mask(processors.back() + 1, '0');
-  for (const int processor : processors) mask[processor] = '1';
+  const std::string machine = detail::machine_identity() + ":";
+  std::string mask = machine + std::string(processors.back() + 1, '0');
+  for (const int processor : processors) mask[machine.size() + processor] = '1';
   const auto overlaps = [&](const std::string& theirs) {
-    return std::ranges::any_of(processors, [&](std::size_t processor) {
-      return processor < theirs.size() && theirs[processor] == '1';
-    });
+    return theirs.starts_with(machine) &&
+           std::ranges::any_of(processors, [&](std::size_t processor) {
+             return machine.size() + processor < theirs.size() &&
+                    theirs[machine.size() + processor] == '1';
+           });
   };
   detail::share_processors(runtime, static_cast<int>(std::ranges::count_if(
-                                        exchange(store, "processors", mask), overlaps)));
+                                        store.exchange("processors", mask), overlaps)));
 }
 
 // Rank 0 says each thing once for an Env, however often it joins.
@@ -85,7 +92,7 @@ void warn_once(const Runtime& runtime, const std::string& message) {
 std::optional<std::string> compare_accelerators(const Runtime& runtime, StoreClient& store) {
   const lks_device_info& device = runtime.device();
   if ((device.flags & LKS_DEVICE_ACCELERATOR) == 0) return std::nullopt;
-  const auto names = exchange(store, "device", device.name);
+  const auto names = store.exchange("device", device.name);
   if (const std::size_t rank = first_to_differ(names)) {
     warn_once(
         runtime,
@@ -93,8 +100,8 @@ std::optional<std::string> compare_accelerators(const Runtime& runtime, StoreCli
             "rank 0 has {}, but rank {} has {}. The bits may then depend on the number of ranks.",
             names[0], rank, names[rank]));
   }
-  const auto uuids =
-      exchange(store, "uuid", {reinterpret_cast<const char*>(device.uuid), sizeof(device.uuid)});
+  const auto uuids = store.exchange(
+      "uuid", detail::machine_identity().append(std::begin(device.uuid), std::end(device.uuid)));
   std::map<std::string_view, std::size_t> holders;
   for (std::size_t rank = 0; rank < uuids.size(); ++rank) {
     const auto [holder, is_first] = holders.emplace(uuids[rank], rank);
@@ -104,11 +111,12 @@ std::optional<std::string> compare_accelerators(const Runtime& runtime, StoreCli
 }
 
 // The backend's own communicator. Null, on every rank, if collectives must go through the host.
-std::unique_ptr<Channel> open_backend(const Runtime& runtime, StoreClient& store) {
+std::unique_ptr<Channel> open_backend(const Runtime& runtime, StoreClient& store,
+                                      const detail::Topology& topology) {
   auto obstacle = compare_accelerators(runtime, store);
   if (!detail::tables_of(runtime).collectives) return nullptr;
   try {
-    if (!obstacle) return std::make_unique<Channel>(runtime, store.settings(), store.table());
+    if (!obstacle) return std::make_unique<Channel>(runtime, store, topology);
   } catch (const Error& error) {
     if (error.code() != ErrorCode::unsupported || runtime.settings().backend == "cpu") throw;
     obstacle = error.what();
@@ -140,25 +148,32 @@ void follow_life_cycle(const std::shared_ptr<Membership>& membership) {
 
 }  // namespace
 
-std::shared_ptr<Membership> detail::join_group(const Runtime& runtime, std::vector<int> members) {
-  check_usable(runtime);
-  if (runtime.phase() != Phase::running)
-    throw Error(ErrorCode::aborted, "cannot join the job: the Env has shut down");
-  start_pulse(runtime);
-  try {
-    std::unique_ptr<StoreClient> store;
-    with_store_errors([&] { store = std::make_unique<StoreClient>(runtime.settings(), members); });
-    check_backends(runtime, *store);
-    if (members.empty()) divide_processors(runtime, *store);
-    auto membership = std::make_shared<Membership>(runtime, open_backend(runtime, *store), *store);
+std::shared_ptr<Membership> detail::join_group(const Runtime& runtime,
+                                               const std::shared_ptr<const Venue>& venue,
+                                               std::vector<int> members) {
+  return joining(runtime, venue.get(), [&] {
+    start_pulse(runtime, venue);
+    StoreClient store(runtime.settings(), venue, members);
+    check_backends(runtime, store);
+    const Topology topology = survey(store);
+    if (members.empty()) divide_processors(runtime, store);
+    auto membership = std::make_shared<Membership>(runtime, open_backend(runtime, store, topology),
+                                                   store, topology);
     follow_life_cycle(membership);
     return membership;
-  } catch (const Error& error) {
-    StoreClient::blame(runtime.settings(), error.rank());
-    throw Error(error.code(), fmt::format("cannot join the job: {}", error.what()), error.rank());
-  }
+  });
 }
 
-Communicator join(const Runtime& runtime) { return Communicator(detail::join_group(runtime, {})); }
+Communicator join(const Runtime& runtime) {
+  const auto venue =
+      joining(runtime, nullptr, [&] { return detail::venue_of_job(runtime.settings()); });
+  return Communicator(detail::join_group(runtime, venue, {}));
+}
+
+Communicator join(const Runtime& runtime, const Peers& peers) {
+  const auto venue =
+      joining(runtime, nullptr, [&] { return detail::venue_of(peers, runtime.settings()); });
+  return Communicator(detail::join_group(runtime, venue, {}));
+}
 
 }  // namespace lockstep

@@ -30,7 +30,7 @@ class DeviceTurn {
   mutable std::weak_ptr<const Buffer> turn_;  // Guarded by mutex_.
 };
 
-std::unique_ptr<Channel> open_host(StoreClient& store) {
+std::unique_ptr<Channel> open_host(StoreClient& store, const Topology& topology) {
   // Its device outlives it, and the job's own Env does all the polling.
   const Env cpu({.backend = "cpu", .device = 0, .threads = 1, .log_level = LogLevel::error});
   if (!tables_of(cpu).foreign_memory) {
@@ -38,18 +38,21 @@ std::unique_ptr<Channel> open_host(StoreClient& store) {
                 "the plugin named cpu is not Lockstep's own, which collectives need. See `lockstep "
                 "plugins`.");
   }
-  return std::make_unique<Channel>(cpu, store.settings(), store.table());
+  return std::make_unique<Channel>(cpu, store, topology);
 }
 
 }  // namespace
 
-Membership::Membership(const Runtime& runtime, std::unique_ptr<Channel> backend, StoreClient& store)
+Membership::Membership(const Runtime& runtime, std::unique_ptr<Channel> backend, StoreClient& store,
+                       const Topology& topology)
     : runtime_(runtime),
+      venue_(store.venue()),
       place_(store.settings().placement),
       members_(store.members()),
       backend_(std::move(backend)),
       on_stream_(backend_ && is_asynchronous(runtime)),
-      host_(!backend_ || (on_stream_ && place_.world_size > 1) ? open_host(store) : nullptr),
+      host_(!backend_ || (on_stream_ && place_.world_size > 1) ? open_host(store, topology)
+                                                               : nullptr),
       turn_(on_stream_ ? attachment<DeviceTurn>(runtime).get(runtime)
                        : std::make_shared<const Buffer>(runtime.allocate(0))) {}
 
@@ -103,7 +106,7 @@ void Membership::fail(const Error& error) {
                     fmt::format("in the group of the job's ranks {}, counted from 0: {}",
                                 fmt::join(members_, ", "), error.what()),
                     culprit));
-    StoreClient::blame(runtime_.settings(), culprit);
+    StoreClient::blame(*venue_, culprit);
   }
   std::rethrow_exception(failure_);
 }

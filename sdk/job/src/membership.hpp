@@ -14,18 +14,20 @@
 
 #include "channel.hpp"
 #include "comparison.hpp"
-#include "store_client.hpp"
+#include "meeting/store_client.hpp"
 
 namespace lockstep::detail {
 
 class Membership : public std::enable_shared_from_this<Membership> {
  public:
   // Called by all ranks together. With no channel of the backend, collectives are staged.
-  Membership(const Runtime& runtime, std::unique_ptr<Channel> backend, StoreClient& store);
+  Membership(const Runtime& runtime, std::unique_ptr<Channel> backend, StoreClient& store,
+             const Topology& topology);
 
   [[nodiscard]] const Runtime& runtime() const noexcept { return runtime_; }
 
   [[nodiscard]] const Placement& place() const noexcept { return place_; }
+  [[nodiscard]] const std::shared_ptr<const Venue>& venue() const noexcept { return venue_; }
   [[nodiscard]] int in_job(int rank) const { return members_.empty() ? rank : members_.at(rank); }
 
   // Submits a collective after the earlier ones that it must follow. The first `inputs` uses are
@@ -58,6 +60,7 @@ class Membership : public std::enable_shared_from_this<Membership> {
 
   const Runtime runtime_;
   const pid_t process_ = getpid();
+  const std::shared_ptr<const Venue> venue_;
   const Placement place_;
   const std::vector<int> members_;  // Empty for the whole job.
   const std::unique_ptr<Channel> backend_;
@@ -78,6 +81,7 @@ class Membership : public std::enable_shared_from_this<Membership> {
 
 // Called by all the members together. With none, those are all ranks of the job.
 [[nodiscard]] std::shared_ptr<Membership> join_group(const Runtime& runtime,
+                                                     const std::shared_ptr<const Venue>& venue,
                                                      std::vector<int> members);
 
 }  // namespace lockstep::detail

@@ -8,10 +8,10 @@
 #include <thread>
 
 #include <lockstep/detail/backend.hpp>
-#include <lockstep/detail/store_server.hpp>
 #include <lockstep/env.hpp>
 
-#include "store_client.hpp"
+#include "meeting/store_client.hpp"
+#include "meeting/store_server.hpp"
 
 namespace lockstep::detail {
 namespace {
@@ -22,31 +22,33 @@ struct Started {
 };
 
 void beat(const std::stop_token& stop, const Runtime& runtime,
-          std::chrono::duration<double> interval) {
+          const std::shared_ptr<const Venue>& venue, std::chrono::duration<double> interval) {
   std::mutex mutex;
   std::unique_lock lock(mutex);
   std::optional<std::uint64_t> completed;
   for (std::condition_variable_any never; !stop.stop_requested();
        never.wait_for(lock, stop, interval, [] { return false; })) {
     const Activity activity = activity_of(runtime);
-    StoreClient::pulse(
-        runtime.settings(), std::exchange(completed, activity.completed) != activity.completed,
-        activity.pending == 0 ? ""
-                              : fmt::format("waits for \"{:.200}\", the oldest of {} pending",
-                                            activity.oldest, activity.pending));
+    StoreClient::pulse(*venue, runtime.settings().backend,
+                       std::exchange(completed, activity.completed) != activity.completed,
+                       activity.pending == 0
+                           ? ""
+                           : fmt::format("waits for \"{:.200}\", the oldest of {} pending",
+                                         activity.oldest, activity.pending));
   }
 }
 
 }  // namespace
 
-void start_pulse(const Runtime& runtime) {
+void start_pulse(const Runtime& runtime, const std::shared_ptr<const Venue>& venue) {
   const char* given = std::getenv(kPulseVariable);
   double seconds = 0;
   if (given != nullptr) std::from_chars(given, given + std::strlen(given), seconds);
-  if (seconds <= 0 || attachment<Started>(runtime).flag.test_and_set()) return;
+  if (seconds <= 0 || !venue->has_launcher || attachment<Started>(runtime).flag.test_and_set())
+    return;
   // An Env drops its listeners as it ends, and with this one the thread.
   const auto thread =
-      std::make_shared<std::jthread>(beat, runtime, std::chrono::duration<double>(seconds));
+      std::make_shared<std::jthread>(beat, runtime, venue, std::chrono::duration<double>(seconds));
   runtime.events()[kEnvStopped].listen({"", [thread](const std::any&) {}});
 }
 

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <set>
 
 #include "support/ranks.hpp"
 #include "support/surroundings.hpp"
@@ -27,6 +28,8 @@ int status_of_child(const std::function<void()>& body) {
 
 TEST(Fork, AChildGetsErrorsKeepsNothingAndLeavesTheJobAlone) {
   const auto rank = [] {
+    std::set<fs::path> before(fs::directory_iterator("/proc/self/fd"), {});
+    std::erase_if(before, [](const fs::path& descriptor) { return !fs::exists(descriptor); });
     std::optional<Env> env(std::in_place);
     std::optional<Communicator> world = join(*env);
     Tensor x = ones(*env, {300, 300});
@@ -40,9 +43,10 @@ TEST(Fork, AChildGetsErrorsKeepsNothingAndLeavesTheJobAlone) {
         EXPECT_ERROR(join(*env), unsupported, "forked");
         EXPECT_ERROR(Env(), unsupported, "Fork before the first Env");
         std::error_code closed;
-        for (const fs::path& descriptor : fs::directory_iterator("/proc/self/fd"))
-          EXPECT_EQ(fs::read_symlink(descriptor, closed).string().find("memfd:lockstep"),
-                    std::string::npos);
+        for (const fs::path& descriptor : fs::directory_iterator("/proc/self/fd")) {
+          const std::string file = fs::read_symlink(descriptor, closed);
+          EXPECT_TRUE(before.contains(descriptor) || file.starts_with("/proc/")) << file;
+        }
         EXPECT_EQ(read_file("/proc/self/maps").find("memfd:lockstep"), std::string::npos);
         world->abort("by a child");
         x = {};
@@ -57,6 +61,22 @@ TEST(Fork, AChildGetsErrorsKeepsNothingAndLeavesTheJobAlone) {
   EXPECT_STATUS(on_ranks(2, rank), 0);
 }
 
+// One of a library could wait for a lock that one of the parent's threads held.
+TEST(Fork, AChildRunsOnlyItsOwnExitHandlers) {
+  const auto program = [] {
+    const Env env;
+    std::atexit([] { std::puts("the parent's"); });
+    const auto child = [] {
+      std::atexit([] { std::puts("the child's"); });
+      std::exit(7);
+    };
+    EXPECT_EQ(WEXITSTATUS(status_of_child(child)), 7);
+  };
+  const Outcome outcome = in_new_process(program);
+  EXPECT_STATUS(outcome, 0);
+  EXPECT_TRUE(outcome.out.ends_with("cc\nthe child's\nthe parent's\n")) << outcome;
+}
+
 TEST(Fork, AProgramThatARankStartsCannotTakeItsPlace) {
   const auto rank = [] {
     Env env;
@@ -67,6 +87,21 @@ TEST(Fork, AProgramThatARankStartsCannotTakeItsPlace) {
                                     std::to_string(world.rank()) + " already"}));
     join(env).barrier();
     env.close();
+  };
+  EXPECT_STATUS(on_ranks(2, rank), 0);
+}
+
+TEST(Gloo, IsLoadedOnlyByAJobThatUsesIt) {
+  const auto rank = [] {
+    for (const Transport transport : {Transport::automatic, Transport::shm, Transport::gloo}) {
+      Env env({.transport = transport});
+      join(env).barrier();
+      EXPECT_EQ(read_file("/proc/self/maps").find("libgloo") != std::string::npos,
+                transport == Transport::gloo);
+      env.close();
+    }
+    EXPECT_ERROR(join(Env({.transport = own_rank() == 0 ? Transport::shm : Transport::gloo})),
+                 invalid_setting, "disagree", "transport");
   };
   EXPECT_STATUS(on_ranks(2, rank), 0);
 }
@@ -93,7 +128,7 @@ TEST_P(Leaving, WaitsForNobodyAndFailsThePeerAtOnce) {
   };
   const Outcome outcome = on_ranks(2, rank);
   EXPECT_STATUS(outcome, GetParam() == "return" ? 0 : 1);
-  EXPECT_EQ(outcome.out, "the peer has failed\n");
+  EXPECT_TRUE(has_all(outcome.out, {"the peer has failed"}));
 }
 
 TEST(Groups, NameARankThatDiesByItsPlaceInTheJob) {

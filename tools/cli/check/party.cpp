@@ -2,13 +2,14 @@
 
 #include <lockstep/plugin/host.hpp>
 
-#include "store_client.hpp"
+#include "meeting/store_client.hpp"
 
 namespace lockstep::check {
 namespace {
 
 std::shared_ptr<lks_store> open_store(const Settings& settings) {
-  const auto client = std::make_shared<detail::StoreClient>(settings);
+  const auto client =
+      std::make_shared<detail::StoreClient>(settings, detail::venue_of_job(settings));
   return {new lks_store(client->table()), [client](const lks_store* table) { delete table; }};
 }
 
@@ -25,8 +26,9 @@ Party::Party(const BarePlugin& plugin, int kind, double timeout_seconds)
   stream_ = rig.create_stream(LKS_STREAM_COMMUNICATION);
   meet("opened");
 
-  const lks_group group{sizeof(lks_group), place.rank, place.world_size, timeout_seconds,
-                        store_.get()};
+  const std::vector<std::int32_t> hosts(place.world_size);
+  const lks_group group{sizeof(lks_group), place.rank,   place.world_size, timeout_seconds,
+                        store_.get(),      hosts.data(), "127.0.0.1"};
   lks_communicator* handle = nullptr;
   if (const Refusal refusal = check::attempt("communicator_create", table_.communicator_create,
                                              rig.device(), &group, &handle)) {

@@ -87,8 +87,8 @@ void run_in_children(Result& result, const SuiteOptions& options, int ranks) {
                                    "--timeout",
                                    std::to_string(options.timeout)};
   if (ranks > 0)
-    command.insert(command.begin(),
-                   {self, "run", "-n", std::to_string(ranks), "--grace", "1", "--"});
+    command.insert(command.begin(), {self, "run", "-n", std::to_string(ranks), "--hosts", "1",
+                                     "--grace", "1", "--"});
   read_verdicts(result,
                 plugin::detail::run_child(command, std::chrono::seconds(options.timeout + 5)),
                 std::max(ranks, 1));

@@ -3,14 +3,12 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <deque>
+#include <set>
 
-#include <lockstep/detail/store_server.hpp>
 #include <lockstep/error.hpp>
 
-#include "run/guard.hpp"
-#include "run/rank_process.hpp"
-#include "run/relay.hpp"
+#include "meeting/store_server.hpp"
+#include "meeting/token.hpp"
 #include "run/variables.hpp"
 
 namespace lockstep::cli {
@@ -21,76 +19,109 @@ using Clock = Signals::Clock;
 // A rank that its peers blame may still be unwinding, and its own status says more than theirs.
 constexpr std::chrono::seconds kTimeForCulprit{2};
 
-Clock::duration ticks(std::chrono::duration<double> time) {
-  return std::chrono::duration_cast<Clock::duration>(time);
+struct Rank {
+  int host;
+  int local;
+  pid_t process = 0;
+  std::optional<Ending> ending{};
+};
+
+std::vector<Rank> ranks_of(const std::map<int, int>& counts) {
+  std::vector<Rank> ranks;
+  for (const auto& [host, count] : counts) {
+    for (int local = 0; local < count; ++local) ranks.push_back({host, local});
+  }
+  return ranks;
 }
 
 class Attempt {
  public:
-  Attempt(const RunOptions& options, const std::vector<RankPlace>& places, int number,
-          Signals& signals)
+  Attempt(const RunOptions& options, Hosts& hosts, const std::map<int, int>& counts, int number)
       : options_(options),
-        size_(static_cast<int>(places.size())),
-        signals_(signals),
-        store_(size_),
-        variables_(options, size_, number, store_.address()),
-        relay_(size_, options.log_dir, number) {
-    for (int rank = 0; rank < size_; ++rank) {
-      const RankProcess& process = ranks_.emplace_back(RankProcess::Setup{
-          options.command, variables_.of(rank, places[rank]), signals.original_mask(), rank == 0,
-          relay_.ends_of(rank), places[rank].binding});
-      if (!process.warning().empty())
-        say(fmt::format("warning: rank {} {}", rank, process.warning()));
+        hosts_(hosts),
+        ranks_(ranks_of(counts)),
+        size_(static_cast<int>(ranks_.size())),
+        store_(size_, name_, detail::StoreServer::Owner::launcher) {
+    Launch launch{.attempt = number,
+                  .world_size = size_,
+                  .hosts = static_cast<int>(counts.size()),
+                  .store = name_,
+                  .master_port = master_port_.number(),
+                  .pulse = options.stall_timeout ? options.stall_timeout->count() / 8 : 0};
+    if (launch.hosts > 1)
+      launch.store_port = store_.open_door({options.address.host, 0}, detail::read_token());
+    std::map<int, Json> orders;
+    for (const auto& [host, count] : counts) {
+      (orders[host] = launch)["is"] = "start";
+      launch.first_rank += count;
+      ++launch.host;
+      members_.push_back(host);
     }
-    relay_.start();
+    const auto replies = hosts.ask(orders);
+    for (Rank& rank : ranks_) {
+      if (replies.contains(rank.host))
+        rank.process = replies.at(rank.host).at("processes").at(rank.local);
+    }
   }
 
   AttemptResult supervise() {
-    while (!is_orphaned_) {
-      // Looking for orphans is slow, so it is left until a signal has no other explanation.
-      if (!note_endings() && std::exchange(has_had_sigchld_, false))
-        reap_orphans([this](pid_t child) {
-          return std::ranges::count(ranks_, child, &RankProcess::id) > 0;
-        });
+    while (true) {
       if (first_seen_ && !status_) judge(*first_seen_);
-      if (std::ranges::all_of(ranks_,
-                              [](const RankProcess& rank) { return rank.ending().has_value(); }))
+      if (std::ranges::all_of(ranks_, [](const Rank& rank) { return rank.ending.has_value(); }))
         break;
       if (kill_at_ && Clock::now() >= *kill_at_) kill_stragglers();
       if (const auto stalls = stalls_at(); stalls && Clock::now() >= *stalls) stop_stalled();
       const bool is_judging = first_seen_ && !status_;
-      handle(signals_.next(is_judging  ? std::optional(judge_by_)
-                           : stopping_ ? kill_at_
-                                       : stalls_at()));
+      handle(hosts_.next(is_judging  ? std::optional(judge_by_)
+                         : stopping_ ? kill_at_
+                                     : stalls_at()));
     }
-    send(SIGKILL);
-    end_descendants();
-    relay_.finish();
+    const auto replies = hosts_.ask(members_, {{"is", "finish"}});
     // Last of all, so that it is not lost among what the other ranks say as they end.
     if (culprit_) {
-      const std::string lines = relay_.last_lines(*culprit_);
-      say(fmt::format("{}{}{}", verdict_, lines.empty() ? "" : ". Its last output:", lines));
+      const Rank& rank = ranks_[*culprit_];
+      const std::string lines =
+          replies.contains(rank.host) ? replies.at(rank.host).at("last_lines").at(rank.local) : "";
+      hosts_.announce(
+          fmt::format("{}{}{}", verdict_, lines.empty() ? "" : ". Its last output:", lines));
     }
-    return {status_.value_or(is_orphaned_ ? 1 : 0), was_told_to_stop_ || is_orphaned_,
-            store_.backend()};
+    result_.status = status_.value_or(0);
+    result_.backend = store_.backend();
+    return result_;
   }
 
  private:
-  bool note_endings() {
-    bool has_any = false;
+  void handle(const Hosts::Event& event) {
+    if (std::ranges::count(members_, event.host) == 0) return;
+    if (event.is("signalled")) pass_on(event.host, event.news.at("number"));
+    if (event.is("lost")) lose(event.host, event.news.at("why"));
+    if (!event.is("ended")) return;
+    const int rank = event.news.at("rank");
+    ranks_.at(rank).ending = {event.news.at("by_signal"), event.news.at("number")};
+    store_.mark_ended(rank);
+    if (first_seen_ || !has_failed(rank)) return;
+    first_seen_ = rank;
+    judge_by_ = Clock::now() + kTimeForCulprit;
+  }
+
+  void lose(int host, const std::string& why) {
+    std::erase(members_, host);
+    bool was_needed = false;
     for (int rank = 0; rank < size_; ++rank) {
-      if (!ranks_[rank].has_just_ended()) continue;
-      has_any = true;
+      if (ranks_[rank].host != host || ranks_[rank].ending) continue;
+      ranks_[rank].ending = {true, SIGKILL};
       store_.mark_ended(rank);
-      if (first_seen_ || !has_failed(rank)) continue;
-      first_seen_ = rank;
-      judge_by_ = Clock::now() + kTimeForCulprit;
+      was_needed = true;
     }
-    return has_any;
+    if (!was_needed) return;
+    hosts_.announce(fmt::format("host {} is lost: {}", host, why));
+    result_.has_lost_host = true;
+    status_ = status_.value_or(1);
+    if (!stopping_) stop(SIGTERM);
   }
 
   [[nodiscard]] bool has_failed(int rank) const {
-    const auto& ending = ranks_[rank].ending();
+    const auto& ending = ranks_[rank].ending;
     return ending && ending->failed();
   }
 
@@ -103,12 +134,12 @@ class Attempt {
     }
     std::string reason;
     if (culprit && !has_failed(*culprit)) {
-      const bool running = !ranks_[*culprit].ending();
+      const bool running = !ranks_[*culprit].ending;
       if (running && Clock::now() < judge_by_) return;
       reason = fmt::format(" because of rank {}, which {}", *culprit,
                            running ? "is still running" : "had exited with status 0");
     }
-    const Ending ending = ranks_[rank].ending().value_or(Ending{});
+    const Ending ending = ranks_[rank].ending.value_or(Ending{});
     status_ = ending.status();
     if (status_ == kStoppedStatus) {  // The others are stopping too, and need only the time for it.
       if (!stopping_) stop(0);
@@ -116,14 +147,17 @@ class Attempt {
     }
     if (stopping_ && ending.by_signal && ending.number == *stopping_) return;  // As it was told to.
     culprit_ = rank;
-    verdict_ = fmt::format("rank {} (process {}) {}{}", rank, ranks_[rank].id(), ending.describe(),
-                           reason);
+    verdict_ =
+        fmt::format("rank {} (process {}{}) {}{}", rank, ranks_[rank].process,
+                    options_.most_hosts > 1 ? fmt::format(" on host {}", ranks_[rank].host) : "",
+                    ending.describe(), reason);
     if (!stopping_) stop(SIGTERM);
   }
 
   [[nodiscard]] std::optional<Clock::time_point> stalls_at() const {
     if (!options_.stall_timeout || stopping_ || is_paused_) return std::nullopt;
-    return std::max(awake_since_, store_.latest_progress()) + ticks(*options_.stall_timeout);
+    return std::max(awake_since_, store_.latest_progress()) +
+           std::chrono::duration_cast<Clock::duration>(*options_.stall_timeout);
   }
 
   void stop_stalled() {
@@ -136,58 +170,57 @@ class Attempt {
                           : pulse->activity.empty() ? "has nothing pending"
                                                     : pulse->activity;
       if (pulse && Clock::now() - pulse->time > timeout / 2) state = "does not answer";
-      report += fmt::format("\n  rank {} {}", rank, ranks_[rank].ending() ? "has ended" : state);
+      report += fmt::format("\n  rank {} {}", rank, ranks_[rank].ending ? "has ended" : state);
     }
-    say(report);
+    hosts_.announce(report);
     status_ = 1;
     stop(SIGTERM);
   }
 
-  void handle(int number) {
-    if (number < 0 || number == SIGPIPE) return;
-    if (number == SIGCHLD) {
-      has_had_sigchld_ = true;
-    } else if (number == kOrphaned) {
-      is_orphaned_ = true;
-    } else if (number == SIGTSTP || number == SIGCONT) {
+  // A scheduler signals all hosts at once, so that is neither repeated nor a second Ctrl-C.
+  void pass_on(int host, int number) {
+    if (number == SIGTSTP || number == SIGCONT) {
       is_paused_ = number == SIGTSTP;
       awake_since_ = Clock::now();
       send(is_paused_ ? SIGSTOP : SIGCONT);
-    } else if (number == SIGUSR1 || number == SIGUSR2) {
-      send(number);
+    } else if (!ends_job(number)) {
+      hosts_.tell(host, {{"is", "signal"}, {"number", number}});
     } else {
-      was_told_to_stop_ = true;
-      if (stopping_ && number == SIGINT) kill_stragglers();
+      result_.was_told_to_stop = true;
+      const bool is_repeated = number == SIGINT && !interrupted_.insert(host).second;
+      if (stopping_ && number == SIGINT && (is_repeated || stopping_ != SIGINT)) kill_stragglers();
       if (!stopping_) stop(number);
     }
   }
 
   void stop(int number) {
     stopping_ = number;
-    kill_at_ = Clock::now() + ticks(options_.grace);
+    kill_at_ = Signals::after(options_.grace);
     send(number);
     send(SIGCONT);  // A stopped rank could not act on it.
   }
 
   void kill_stragglers() {
     for (int rank = 0; rank < size_; ++rank) {
-      if (!ranks_[rank].ending()) say(fmt::format("killing rank {}, which has not stopped", rank));
+      if (!ranks_[rank].ending)
+        hosts_.announce(fmt::format("killing rank {}, which has not stopped", rank));
     }
     kill_at_.reset();
     send(SIGKILL);
   }
 
-  void send(int number) const {
-    for (const RankProcess& rank : ranks_) rank.signal(number);
+  void send(int number) {
+    for (const int host : members_) hosts_.tell(host, {{"is", "signal"}, {"number", number}});
   }
 
   const RunOptions& options_;
+  Hosts& hosts_;
+  std::vector<int> members_;  // The hosts that take part, and are not lost.
+  std::vector<Rank> ranks_;
   const int size_;
-  Signals& signals_;
+  const std::string name_ = "lockstep-" + detail::random_word();
+  const ReservedPort master_port_;
   detail::StoreServer store_;
-  const RankVariables variables_;
-  Relay relay_;
-  std::deque<RankProcess> ranks_;
 
   std::optional<int> first_seen_;  // The first rank that was seen to have failed.
   Clock::time_point judge_by_;
@@ -197,17 +230,16 @@ class Attempt {
   std::optional<int> stopping_;  // The signal that the ranks were sent.
   std::optional<Clock::time_point> kill_at_;
   Clock::time_point awake_since_ = Clock::now();
-  bool has_had_sigchld_ = false;
   bool is_paused_ = false;
-  bool was_told_to_stop_ = false;
-  bool is_orphaned_ = false;
+  std::set<int> interrupted_;  // Hosts.
+  AttemptResult result_;
 };
 
 }  // namespace
 
-AttemptResult run_attempt(const RunOptions& options, const std::vector<RankPlace>& places,
-                          int number, Signals& signals) {
-  return Attempt(options, places, number, signals).supervise();
+AttemptResult run_attempt(const RunOptions& options, Hosts& hosts, const std::map<int, int>& counts,
+                          int number) {
+  return Attempt(options, hosts, counts, number).supervise();
 }
 
 }  // namespace lockstep::cli

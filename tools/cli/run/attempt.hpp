@@ -1,30 +1,23 @@
-// Starts the ranks of a job once, and ends them together.
+// Starts the ranks of a job once, on all its hosts, and ends them together.
 #pragma once
 
-#include <optional>
+#include <map>
 #include <string>
-#include <vector>
 
-#include "run/binding.hpp"
-#include "run/options.hpp"
-#include "run/signals.hpp"
+#include "run/hosts.hpp"
 
 namespace lockstep::cli {
 
-struct RankPlace {
-  std::optional<int> device;  // If the launcher has to choose it.
-  std::optional<Binding> binding;
-};
-
 struct AttemptResult {
   int status = 0;
-  bool was_told_to_stop = false;  // By a signal to the launcher.
-  std::string backend;  // That the ranks have joined with, if they have and it is not cpu.
+  bool was_told_to_stop = false;  // By a signal to a launcher.
+  bool has_lost_host = false;
+  std::string backend{};  // That the ranks have joined with, if they have and it is not cpu.
 };
 
-// Nothing of it is left when this returns, and it has said which rank failed first.
-[[nodiscard]] AttemptResult run_attempt(const RunOptions& options,
-                                        const std::vector<RankPlace>& places, int number,
-                                        Signals& signals);
+// `counts` has each host's number of ranks. Nothing of the attempt is left when this returns, and
+// it has said which rank failed first.
+[[nodiscard]] AttemptResult run_attempt(const RunOptions& options, Hosts& hosts,
+                                        const std::map<int, int>& counts, int number);
 
 }  // namespace lockstep::cli

@@ -5,6 +5,8 @@
 
 #include <charconv>
 
+#include "meeting/launchers.hpp"
+
 namespace lockstep::cli {
 namespace {
 
@@ -18,26 +20,70 @@ Number number_in(std::string_view flag, std::string_view text, Number lowest, Nu
                                          flag, text, lowest, highest));
 }
 
+// N or MIN:MAX.
+std::pair<int, int> range_in(std::string_view flag, std::string_view text) {
+  constexpr int kMost = 1024;
+  const std::size_t colon = text.find(':');
+  const int least = number_in(flag, text.substr(0, colon), 1, kMost);
+  return {least, number_in(flag, text.substr(colon + 1), least, kMost)};
+}
+
+// Fills in what the flags have left out, from a Slurm step and the settings.
+void complete_hosts(const CLI::App& command, RunOptions& options) {
+  const bool is_step = detail::read_launcher() == detail::Launcher::slurm;
+  if (is_step && command.count("--hosts") == 0)
+    options.least_hosts = options.most_hosts = detail::read_placement().world_size;
+  if (command.count("--host-rank") == 0 && options.most_hosts > 1) {
+    if (!is_step) throw CLI::ValidationError("--hosts needs --host-rank");
+    options.host_rank = detail::read_placement().rank;
+  }
+  if (options.host_rank >= options.most_hosts)
+    throw CLI::ValidationError(
+        fmt::format("--host-rank is {}, but must be below --hosts, which is {}", options.host_rank,
+                    options.most_hosts));
+  if (options.most_hosts == 1 || command.count("--address") > 0) return;
+  auto address = detail::parse_endpoint(detail::read_settings().address);
+  if (!address && is_step) address = default_address(detail::Launcher::slurm);
+  if (!address) throw CLI::ValidationError("--hosts needs --address, or the setting `address`");
+  options.address = *address;
+}
+
 }  // namespace
 
 CLI::App& add_run_command(CLI::App& app, RunOptions& options) {
   using Seconds = std::chrono::duration<double>;
   using Restart = RunOptions::Restart;
-  constexpr int kMostRanks = 1024;
   CLI::App& command = *app.add_subcommand("run", "Start and supervise the ranks of a job");
   const auto add = [&](const char* flag, const char* value, const char* help,
                        const std::function<void(const std::string&)>& take) {
     return command.add_option_function<std::string>(flag, take, help)->type_name(value);
   };
-  add("-n", "N|MIN:MAX", "How many ranks to start. With a range, one on each healthy accelerator",
+  add("-n", "N|MIN:MAX",
+      "How many ranks to start on this host. With a range, one on each healthy accelerator",
       [&](const std::string& text) {
-        const std::size_t colon = text.find(':');
-        options.is_elastic = colon != std::string::npos;
-        options.least_ranks = number_in("-n", text.substr(0, colon), 1, kMostRanks);
-        options.most_ranks =
-            number_in("-n", text.substr(colon + 1), options.least_ranks, kMostRanks);
+        options.is_elastic = text.find(':') != std::string::npos;
+        std::tie(options.least_ranks, options.most_ranks) = range_in("-n", text);
       })
       ->required();
+  add("--hosts", "N|MIN:MAX",
+      "How many hosts the job has (1). With a range, it goes on without lost ones",
+      [&](const std::string& text) {
+        std::tie(options.least_hosts, options.most_hosts) = range_in("--hosts", text);
+      });
+  add("--host-rank", "R", "Which of them this is, from 0", [&](const std::string& text) {
+    options.host_rank = number_in("--host-rank", text, 0, 1023);
+  });
+  add("--address", "HOST:PORT", "Where host 0 awaits the others", [&](const std::string& text) {
+    const auto address = detail::parse_endpoint(text);
+    if (!address)
+      throw CLI::ValidationError(
+          fmt::format("--address has \"{}\", where it needs HOST:PORT", text));
+    options.address = *address;
+  });
+  add("--host-timeout", "SECONDS", "How long a host may be silent before it counts as lost (15)",
+      [&](const std::string& text) {
+        options.host_timeout = Seconds(number_in("--host-timeout", text, 1.0, 1e6));
+      });
   add("--restart", "WHEN", "After which failures to start again (hardware)",
       [&](const std::string& text) {
         options.restart = text == "always"  ? Restart::always
@@ -70,6 +116,7 @@ CLI::App& add_run_command(CLI::App& app, RunOptions& options) {
       [&](const std::string& text) { options.log_dir = text; });
   command.footer(
       "The command follows after --:\n  lockstep run -n 2 -- lockstep-fashion --epochs 1");
+  command.callback([&] { complete_hosts(command, options); });
   command.allow_extras();
   return command;
 }

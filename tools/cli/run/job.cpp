@@ -5,16 +5,16 @@
 
 #include <lockstep/error.hpp>
 
-#include "health/examination.hpp"
 #include "run/attempt.hpp"
+#include "run/follower.hpp"
 #include "run/guard.hpp"
 
 namespace lockstep::cli {
 namespace {
 
-// For each rank: a socket of the store, both ends of two pipes, and a log.
-void make_room_for_files(int ranks) {
-  const rlim_t needed = 6 * static_cast<rlim_t>(ranks) + 64;
+// For each rank: a socket of the store, and on its own host both ends of two pipes and a log.
+void make_room_for_files(int ranks, int hosts) {
+  const rlim_t needed = (5 + static_cast<rlim_t>(hosts)) * ranks + (hosts > 1 ? hosts + 320 : 64);
   rlimit limit{};
   if (getrlimit(RLIMIT_NOFILE, &limit) != 0 || limit.rlim_cur >= needed) return;
   limit.rlim_cur = needed;
@@ -22,133 +22,158 @@ void make_room_for_files(int ranks) {
   throw Error(
       ErrorCode::invalid_setting,
       fmt::format("{} ranks need {} open files, but the limit is {}. Raise it with ulimit -n.",
-                  ranks, needed, limit.rlim_max));
+                  ranks * hosts, needed, limit.rlim_max));
 }
 
-// A wrong setting is for the ranks to report, since their program may never read it.
-DeviceList devices_if_any(const std::string& backend = "") {
-  try {
-    return list_devices(backend);
-  } catch (const Error& error) {
-    return {"", {}, error.what(), {}};
-  }
+using Clock = Signals::Clock;
+
+std::string counted(std::size_t number, const char* thing) {
+  return fmt::format("{} {}{}", number, thing, number == 1 ? "" : "s");
 }
 
 class Job {
  public:
-  Job(const RunOptions& options, Signals& signals) : options_(options), signals_(signals) {}
+  Job(const RunOptions& options, Signals& signals) : options_(options), hosts_(options, signals) {}
+
+  int lead() {
+    int status = 0;
+    try {
+      const int number = gather();
+      status = number != 0 ? 128 + number : run();
+    } catch (const std::exception& error) {
+      hosts_.announce(error.what());
+      status = exit_status(error);
+    }
+    hosts_.dismiss(status);
+    return status;
+  }
+
+ private:
+  // Waits for the other hosts. Returns 0, or the signal that has ended the wait.
+  int gather() {
+    if (options_.most_hosts == 1) return 0;
+    const auto timeout = detail::read_settings().timeout;
+    const auto deadline = Signals::after(timeout);
+    auto go_on_at = Signals::after(options_.host_timeout);
+    for (bool has_mentioned = false; std::ssize(hosts_.present()) < options_.most_hosts;) {
+      if (Clock::now() >= std::min(go_on_at, deadline)) {
+        if (std::ssize(hosts_.present()) >= options_.least_hosts) break;
+        if (Clock::now() >= deadline)
+          throw Error(ErrorCode::timeout,
+                      fmt::format("{} did not come within {:g} s", absent(), timeout.count()));
+        if (!std::exchange(has_mentioned, true)) say(fmt::format("waiting for {}", absent()));
+        go_on_at = deadline;
+      }
+      const Hosts::Event event = hosts_.next(std::min(go_on_at, deadline));
+      if (event.is("hello")) go_on_at = Signals::after(options_.host_timeout);
+      if (event.is("signalled") && ends_job(event.news.at("number")))
+        return event.news.at("number");
+    }
+    if (std::ssize(hosts_.present()) < options_.most_hosts)
+      hosts_.announce(fmt::format("starting without {}", absent()));
+    return 0;
+  }
+
+  [[nodiscard]] std::string absent() const {
+    const std::vector<int> present = hosts_.present();
+    std::vector<int> absent;
+    for (int host = 0; host < options_.most_hosts; ++host) {
+      if (!std::ranges::binary_search(present, host)) absent.push_back(host);
+    }
+    return fmt::format("host{} {}", absent.size() > 1 ? "s" : "", fmt::join(absent, ", "));
+  }
 
   int run() {
     for (int number = 0;; ++number) {
-      Baseline baseline{devices_if_any(), read_host()};
-      const std::vector<RankPlace> places = place_ranks(baseline.devices);
-      if (std::ssize(places) < options_.least_ranks) {
-        say(fmt::format("the job needs {} devices, and has {}", options_.least_ranks,
-                        places.size()));
-        return 1;
+      const std::map<int, int> counts = prepare();
+      std::size_t ranks = 0;
+      for (const auto& [host, count] : counts) ranks += count;
+      if (number > 0) {
+        hosts_.announce(fmt::format(
+            "restart {} of {}, on {}{}", number, options_.max_restarts, counted(ranks, "rank"),
+            options_.most_hosts > 1 ? " and " + counted(counts.size(), "host") : ""));
       }
-      if (number > 0)
-        say(fmt::format("restart {} of {}, on {} rank{}", number, options_.max_restarts,
-                        places.size(), places.size() > 1 ? "s" : ""));
-      const AttemptResult result = run_attempt(options_, places, number, signals_);
+      const AttemptResult result = run_attempt(options_, hosts_, counts, number);
       if (result.status == 0 || result.status == kStoppedStatus || result.was_told_to_stop)
         return result.status;
 
-      if (!result.backend.empty() &&
-          result.backend != baseline.devices.backend) {  // The program has chosen its own.
-        baseline.devices = devices_if_any(result.backend);
-        used_.clear();
-        for (const DeviceRecord& device : baseline.devices.devices) {
-          if (device.index < std::ssize(places)) used_.insert(device.identity);
-        }
-      }
-      const bool is_hardware = blames_hardware(baseline);
+      const bool is_hardware = examine(counts, result.backend) || result.has_lost_host;
       if (options_.restart == RunOptions::Restart::never ||
           (options_.restart == RunOptions::Restart::hardware && !is_hardware))
         return result.status;
-      if (number == options_.max_restarts) say(fmt::format("giving up after {} restarts", number));
+      if (number == options_.max_restarts)
+        hosts_.announce(fmt::format("giving up after {} restarts", number));
       if (number == options_.max_restarts || has_been_told_to_stop()) return result.status;
     }
   }
 
- private:
-  std::vector<RankPlace> place_ranks(const DeviceList& list) {
-    std::vector<DeviceRecord> usable = list.devices;
-    const bool chooses = options_.is_elastic && !list.chosen &&
-                         ((!usable.empty() && usable.front().is_accelerator) || !lost_.empty());
-    if (chooses)
-      std::erase_if(usable, [&](const DeviceRecord& device) {
-        return device.is_lost == true || lost_.contains(device.identity);
-      });
-    if (list.chosen)
-      std::erase_if(usable,
-                    [&](const DeviceRecord& device) { return device.index != list.chosen; });
-
-    std::vector<RankPlace> places(
-        chooses ? std::min<std::size_t>(options_.most_ranks, usable.size()) : options_.most_ranks);
-    used_.clear();
-    for (std::size_t rank = 0; rank < places.size(); ++rank) {
-      const DeviceRecord* device = usable.empty() ? nullptr : &usable[rank % usable.size()];
-      if (device != nullptr) used_.insert(device->identity);
-      if (device != nullptr && chooses) places[rank].device = device->index;
-      if (options_.numa_node) {
-        places[rank].binding.emplace(*options_.numa_node);
-      } else if (options_.binds && device != nullptr && device->numa_node) {
-        bind_if_possible(places[rank], *device->numa_node);
+  // How many ranks each host that is fit will start. Throws if that is no job.
+  std::map<int, int> prepare() {
+    std::map<int, int> counts;
+    for (const auto& [host, reply] : hosts_.ask(hosts_.present(), {{"is", "prepare"}})) {
+      const int ranks = reply.at("ranks");
+      const int needed = reply.at("needed");
+      if (ranks >= needed) {
+        counts[host] = ranks;
+      } else if (host == 0) {
+        throw Error(ErrorCode::failed,
+                    fmt::format("the job needs {} devices, and has {}", needed, ranks));
+      } else {
+        hosts_.announce(fmt::format("host {} has too few healthy devices", host));
       }
     }
-    return places;
+    if (std::ssize(counts) < options_.least_hosts)
+      throw Error(ErrorCode::failed, fmt::format("the job needs {} hosts, and has {}",
+                                                 options_.least_hosts, counts.size()));
+    return counts;
   }
 
-  static void bind_if_possible(RankPlace& place, int node) {
-    try {
-      place.binding.emplace(node);
-    } catch (const Error& error) {
-      say(fmt::format("warning: {}", error.what()));
+  // Whether any host blames its hardware.
+  bool examine(const std::map<int, int>& counts, const std::string& backend) {
+    std::map<int, Json> orders;
+    for (const auto& [host, count] : counts)
+      orders[host] = {{"is", "examine"}, {"backend", backend}};
+    bool is_faulty = false;
+    std::string findings;
+    for (const auto& [host, reply] : hosts_.ask(orders)) {
+      is_faulty = is_faulty || reply.at("is_faulty").get<bool>();
+      for (const std::string finding : reply.at("findings"))
+        findings += options_.most_hosts > 1 ? fmt::format("\n  host {}: {}", host, finding)
+                                            : "\n  " + finding;
     }
+    hosts_.announce(fmt::format("the health check has found {} hardware fault{}",
+                                is_faulty ? "a" : "no", findings));
+    return is_faulty;
   }
 
-  bool blames_hardware(const Baseline& baseline) {
-    const Findings findings = examine(baseline, used_, options_.health_check);
-    end_descendants();
-    std::string report = has_fault(findings) ? "the health check has found a hardware fault"
-                                             : "the health check has found no hardware fault";
-    for (const Finding& finding : findings) {
-      if (finding.status == Finding::Status::fault || finding.status == Finding::Status::note)
-        report.append("\n  ").append(describe(finding));
-      if (finding.status == Finding::Status::fault && !finding.device.empty())
-        lost_.insert(finding.device);
-    }
-    say(report);
-    return has_fault(findings);
-  }
-
-  // By a signal that has come while no rank was there to get it.
+  // By a signal that has come while no rank was there to get it. Other events are over and done
+  // with.
   bool has_been_told_to_stop() {
-    for (int number = 0; (number = signals_.next(Signals::Clock::now())) > 0;) {
-      if (number == SIGINT || number == SIGTERM || number == SIGHUP || number == SIGQUIT ||
-          number == SIGUSR1 || number == kOrphaned)
+    for (auto event = hosts_.next(Clock::now()); !event.news.is_null();
+         event = hosts_.next(Clock::now())) {
+      if (event.is("signalled") &&
+          (ends_job(event.news.at("number")) || event.news.at("number") == SIGUSR1))
         return true;
     }
     return false;
   }
 
   const RunOptions& options_;
-  Signals& signals_;
-  std::set<std::string> used_;  // The identities of this attempt's devices.
-  std::set<std::string> lost_;
+  Hosts hosts_;
 };
 
 }  // namespace
 
 int run(const RunOptions& options) {
-  make_room_for_files(options.most_ranks);
+  make_room_for_files(options.most_ranks, options.most_hosts);
   if (std::error_code failure;
       !options.log_dir.empty() &&
       (std::filesystem::create_directories(options.log_dir, failure), failure))
     throw Error(ErrorCode::invalid_setting,
                 fmt::format("cannot make {}: {}", options.log_dir.string(), failure.message()));
-  return run_guarded([&](Signals& signals) { return Job(options, signals).run(); });
+  return run_guarded([&](Signals& signals) {
+    return options.host_rank == 0 ? Job(options, signals).lead() : follow(options, signals);
+  });
 }
 
 }  // namespace lockstep::cli

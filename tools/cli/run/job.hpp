@@ -1,4 +1,4 @@
-// `lockstep run`: places the ranks of a job on this host, and restarts it after a hardware fault.
+// `lockstep run`: gathers a job's hosts, and restarts it after a hardware fault.
 #pragma once
 
 #include "run/options.hpp"

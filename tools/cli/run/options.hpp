@@ -8,14 +8,21 @@
 #include <string>
 #include <vector>
 
+#include <lockstep/detail/setup.hpp>
+
 namespace lockstep::cli {
 
 struct RunOptions {
   enum class Restart { hardware, always, never };
 
-  int least_ranks = 1;
+  int least_ranks = 1;  // On each host.
   int most_ranks = 1;
   bool is_elastic = false;  // They were given as MIN:MAX.
+  int least_hosts = 1;
+  int most_hosts = 1;
+  int host_rank = 0;
+  detail::Endpoint address;  // Of host 0, if there may be others.
+  std::chrono::duration<double> host_timeout{15};
   Restart restart = Restart::hardware;
   int max_restarts = 3;
   std::string health_check;

@@ -58,7 +58,7 @@ bool write_all(int target, std::string_view bytes) {
 
 }  // namespace
 
-Relay::Relay(int ranks, const std::filesystem::path& log_dir, int attempt)
+Relay::Relay(int first_rank, int ranks, const std::filesystem::path& log_dir, int attempt)
     : records_(ranks), finished_(eventfd(0, EFD_CLOEXEC), "relay output") {
   const int targets = have_one_target() ? 1 : 2;  // One channel keeps the order between the two.
   for (int rank = 0; rank < ranks; ++rank) {
@@ -68,7 +68,7 @@ Relay::Relay(int ranks, const std::filesystem::path& log_dir, int attempt)
       channels_.push_back({rank, target, std::move(from), std::move(rank_end)});
     }
     if (log_dir.empty()) continue;
-    const std::string path = log_dir / fmt::format("rank-{}.log", rank);
+    const std::string path = log_dir / fmt::format("rank-{}.log", first_rank + rank);
     records_[rank].log = {open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666),
                           "write " + path};
     if (attempt > 0)

@@ -13,8 +13,8 @@ namespace lockstep::cli {
 // Where the launcher writes to a terminal, so does a rank.
 class Relay {
  public:
-  // `log_dir` may be empty.
-  Relay(int ranks, const std::filesystem::path& log_dir, int attempt);
+  // `log_dir` may be empty. Only its files count ranks from `first_rank`.
+  Relay(int first_rank, int ranks, const std::filesystem::path& log_dir, int attempt);
   Relay(const Relay&) = delete;
   Relay& operator=(const Relay&) = delete;
   ~Relay() { finish(); }

@@ -11,15 +11,27 @@ namespace lockstep::cli {
 // What the supervisor gets when the process that the user knows has died.
 inline const int kOrphaned = SIGRTMIN;
 
+// What its own threads wake it with.
+inline const int kNews = SIGRTMIN + 1;
+
+[[nodiscard]] inline bool ends_job(int number) {
+  return number == SIGINT || number == SIGTERM || number == SIGHUP || number == SIGQUIT;
+}
+
 // Blocks them for the rest of the process. Make it before any thread, which inherits the mask.
 class Signals {
  public:
   using Clock = std::chrono::steady_clock;
 
+  [[nodiscard]] static Clock::time_point after(std::chrono::duration<double> time) {
+    return Clock::now() + std::chrono::duration_cast<Clock::duration>(time);
+  }
+
   Signals() {
     std::signal(SIGCHLD, SIG_DFL);  // If it came ignored, no exit status could be read.
     sigemptyset(&taken_);
     sigaddset(&taken_, kOrphaned);
+    sigaddset(&taken_, kNews);
     for (const int number :
          {SIGCHLD, SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT, SIGPIPE}) {
       // One that is ignored, as SIGHUP is under nohup, stays so.

@@ -1,60 +1,57 @@
 #include "run/variables.hpp"
 
-#include <fmt/format.h>
+#include <fmt/core.h>
 #include <netinet/in.h>
 #include <sys/socket.h>
 
-#include <lockstep/detail/store_server.hpp>
+#include "meeting/store_server.hpp"
 
 namespace lockstep::cli {
-namespace {
 
 // The socket never listens, so PyTorch's, which also allows reuse, can have the same port. But
 // Linux gives that to nobody who asks for any port.
-int reserve_port(const Descriptor& socket) {
+ReservedPort::ReservedPort()
+    : socket_(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), "reserve a port") {
   sockaddr_in address{};
   address.sin_family = AF_INET;
   socklen_t size = sizeof(address);
   const int yes = 1;
-  if (bind(socket.get(), reinterpret_cast<sockaddr*>(&address), size) != 0 ||
-      getsockname(socket.get(), reinterpret_cast<sockaddr*>(&address), &size) != 0 ||
-      setsockopt(socket.get(), SOL_SOCKET, SO_REUSEADDR, &yes, sizeof(yes)) != 0) {
+  if (bind(socket_.get(), reinterpret_cast<sockaddr*>(&address), size) != 0 ||
+      getsockname(socket_.get(), reinterpret_cast<sockaddr*>(&address), &size) != 0 ||
+      setsockopt(socket_.get(), SOL_SOCKET, SO_REUSEADDR, &yes, sizeof(yes)) != 0) {
     throw std::system_error(errno, std::generic_category(), "cannot reserve a port");
   }
-  return ntohs(address.sin_port);
+  number_ = ntohs(address.sin_port);
 }
 
-}  // namespace
-
-RankVariables::RankVariables(const RunOptions& options, int ranks, int attempt,
-                             const std::string& store)
-    : port_(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), "reserve a port"),
-      shared_{{detail::kStoreVariable, store},
-              {detail::kPulseVariable,
-               options.stall_timeout ? fmt::format("{}", options.stall_timeout->count() / 8) : ""},
-              {"MASTER_ADDR", "127.0.0.1"},
-              {"MASTER_PORT", std::to_string(reserve_port(port_))},
-              {"GROUP_RANK", "0"},
-              {"GROUP_WORLD_SIZE", "1"},
-              {"ROLE_NAME", "default"},
-              {"TORCHELASTIC_RUN_ID", store},
-              {"TORCHELASTIC_MAX_RESTARTS", std::to_string(options.max_restarts)},
-              {"TORCHELASTIC_USE_AGENT_STORE", "False"}} {
-  for (const char* name : {"LOCKSTEP_WORLD_SIZE", "LOCKSTEP_LOCAL_WORLD_SIZE", "WORLD_SIZE",
-                           "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"})
-    shared_[name] = std::to_string(ranks);
-  for (const char* name : {"LOCKSTEP_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"})
-    shared_[name] = std::to_string(attempt);
+std::map<std::string, std::string> variables_of(const RunOptions& options, const Launch& launch,
+                                                int local_rank, int local_size,
+                                                std::optional<int> device) {
+  const detail::Endpoint door{options.address.host, launch.store_port};
+  std::map<std::string, std::string> all{
+      {detail::kStoreVariable,
+       options.host_rank == 0 ? launch.store : launch.store + "@" + door.text()},
+      {detail::kPulseVariable, launch.pulse > 0 ? fmt::format("{}", launch.pulse) : ""},
+      {"MASTER_ADDR", launch.hosts > 1 ? door.host : "127.0.0.1"},
+      {"ROLE_NAME", "default"},
+      {"TORCHELASTIC_RUN_ID", launch.store},
+      {"TORCHELASTIC_USE_AGENT_STORE", "False"}};
+  const auto set = [&](int number, std::initializer_list<const char*> names) {
+    for (const char* name : names) all[name] = std::to_string(number);
+  };
+  set(launch.first_rank + local_rank, {"LOCKSTEP_RANK", "RANK", "ROLE_RANK"});
+  set(launch.world_size, {"LOCKSTEP_WORLD_SIZE", "WORLD_SIZE", "ROLE_WORLD_SIZE"});
+  set(local_rank, {"LOCKSTEP_LOCAL_RANK", "LOCAL_RANK"});
+  set(local_size, {"LOCKSTEP_LOCAL_WORLD_SIZE", "LOCAL_WORLD_SIZE"});
+  set(launch.attempt, {"LOCKSTEP_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"});
+  set(options.host_rank, {"LOCKSTEP_HOST_RANK"});
+  set(launch.host, {"GROUP_RANK"});
+  set(launch.hosts, {"GROUP_WORLD_SIZE"});
+  set(launch.master_port, {"MASTER_PORT"});
+  set(options.max_restarts, {"TORCHELASTIC_MAX_RESTARTS"});
+  if (device) set(*device, {"LOCKSTEP_DEVICE"});
   // As torchrun does, since each rank would otherwise take every core.
-  if (ranks > 1 && std::getenv("OMP_NUM_THREADS") == nullptr) shared_["OMP_NUM_THREADS"] = "1";
-}
-
-std::map<std::string, std::string> RankVariables::of(int rank, const RankPlace& place) const {
-  auto all = shared_;
-  for (const char* name :
-       {"LOCKSTEP_RANK", "LOCKSTEP_LOCAL_RANK", "RANK", "LOCAL_RANK", "ROLE_RANK"})
-    all[name] = std::to_string(rank);
-  if (place.device) all["LOCKSTEP_DEVICE"] = std::to_string(*place.device);
+  if (local_size > 1 && std::getenv("OMP_NUM_THREADS") == nullptr) set(1, {"OMP_NUM_THREADS"});
   return all;
 }
 

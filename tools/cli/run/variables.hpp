@@ -1,23 +1,48 @@
 // The variables that tell a rank its place: Lockstep's, and torchrun's.
 #pragma once
 
+#include <nlohmann/json.hpp>
+
 #include <map>
+#include <optional>
 #include <string>
 
-#include "run/attempt.hpp"
 #include "run/descriptor.hpp"
+#include "run/options.hpp"
 
 namespace lockstep::cli {
 
-class RankVariables {
- public:
-  RankVariables(const RunOptions& options, int ranks, int attempt, const std::string& store);
+// One host's part in an attempt.
+struct Launch {
+  int attempt = 0;
+  int first_rank = 0;
+  int world_size = 0;
+  int host = 0;  // Among those that take part.
+  int hosts = 0;
+  std::string store;
+  int store_port = 0;
+  int master_port = 0;
+  double pulse = 0;  // Seconds, or 0 for none.
 
-  [[nodiscard]] std::map<std::string, std::string> of(int rank, const RankPlace& place) const;
+  NLOHMANN_DEFINE_TYPE_INTRUSIVE(Launch, attempt, first_rank, world_size, host, hosts, store,
+                                 store_port, master_port, pulse)
+};
+
+[[nodiscard]] std::map<std::string, std::string> variables_of(const RunOptions& options,
+                                                              const Launch& launch, int local_rank,
+                                                              int local_size,
+                                                              std::optional<int> device);
+
+// Keeps a port for MASTER_PORT from other jobs.
+class ReservedPort {
+ public:
+  ReservedPort();
+
+  [[nodiscard]] int number() const { return number_; }
 
  private:
-  Descriptor port_;  // Keeps MASTER_PORT from other jobs.
-  std::map<std::string, std::string> shared_;
+  Descriptor socket_;
+  int number_ = 0;
 };
 
 }  // namespace lockstep::cli

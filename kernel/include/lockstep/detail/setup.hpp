@@ -20,7 +20,26 @@ namespace lockstep::detail {
 [[nodiscard]] std::string did_you_mean(std::string_view given,
                                        const std::vector<std::string>& names);
 
+// Trimmed, and empty if it is not set.
+[[nodiscard]] std::string variable(const char* name);
+
+// The first of these whose variables are there counts.
+enum class Launcher : std::uint8_t { lockstep, torchrun, open_mpi, mpich, slurm, none };
+[[nodiscard]] Launcher read_launcher();
 [[nodiscard]] Placement read_placement();
+
+// Those of an Env with no options, before it has chosen a device.
+[[nodiscard]] Settings read_settings();
+
+struct Endpoint {
+  std::string host;
+  int port = 0;
+
+  [[nodiscard]] std::string text() const;
+};
+
+// HOST:PORT, with an IPv6 address in brackets.
+[[nodiscard]] std::optional<Endpoint> parse_endpoint(std::string_view text);
 
 // The file of the active conda environment, unless there is none or `as_default`. Empty if the user
 // has no config folder.

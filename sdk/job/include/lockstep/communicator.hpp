@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <utility>
@@ -26,6 +27,14 @@ enum class Reduction : std::uint8_t {
 // part_of(total, parts, index) is the Range of items that a part gets.
 using plugin::part_of;
 using plugin::Range;
+
+// Processes that already know each other, as those of an MPI program do.
+struct Peers {
+  int rank;
+  int size;
+  // Called by all together. Afterwards `all` has the `bytes` bytes of each one's `own`, by rank.
+  std::function<void(const void* own, void* all, std::size_t bytes)> all_gather;
+};
 
 // A handle, for one thread at a time. It serves until its Env shuts down.
 //
@@ -77,6 +86,7 @@ class Communicator {
 
  private:
   friend Communicator join(const Runtime& runtime);
+  friend Communicator join(const Runtime& runtime, const Peers& peers);
 
   explicit Communicator(std::shared_ptr<detail::Membership> membership)
       : membership_(std::move(membership)) {}
@@ -84,8 +94,13 @@ class Communicator {
   std::shared_ptr<detail::Membership> membership_;
 };
 
-// Meets the other ranks that `lockstep run` has started; a process on its own is a job of one rank.
-// Each call makes a new communicator, with the call of the same number on every other rank.
+// Meets the other ranks that `lockstep run`, torchrun, mpirun or srun has started; a process on its
+// own is a job of one rank. Each call makes a new communicator, with the call of the same number on
+// every other rank.
 [[nodiscard]] Communicator join(const Runtime& runtime);
+
+// Meets these instead, whatever has started them. Their function is not used after this has
+// returned.
+[[nodiscard]] Communicator join(const Runtime& runtime, const Peers& peers);
 
 }  // namespace lockstep

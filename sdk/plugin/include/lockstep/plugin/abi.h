@@ -346,7 +346,9 @@ typedef struct lks_group {
   int32_t rank;
   int32_t size;
   double timeout_seconds; /* The longest that a request may go without progress. */
-  const lks_store* store; /* Valid only during communicator_create. */
+  const lks_store* store; /* Valid only during communicator_create, like the next two. */
+  const int32_t* hosts;   /* For each rank, the lowest with which it may share memory. */
+  const char* address;    /* This rank's own, as the other hosts reach it, in numbers. */
 } lks_group;
 
 /* How far a request has come. */

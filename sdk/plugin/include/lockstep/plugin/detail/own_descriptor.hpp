@@ -1,8 +1,9 @@
-// A file descriptor that the child of a fork does not keep. It may change at any time.
+// File descriptors that the child of a fork does not keep. It may change at any time.
 #pragma once
 
 #include <fcntl.h>
 #include <pthread.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <mutex>
@@ -22,15 +23,10 @@ class OwnDescriptor {
   [[nodiscard]] int get() const noexcept { return number_; }
 
   // Closes the one that it has, and takes this one. It leaves errno alone.
-  void reset(int number) {
-    const int cause = errno;
-    const std::scoped_lock lock(all().mutex);
-    if (number_ >= 0) close(number_);
-    number_ = number;
-    all().open.erase(this);
-    if (number >= 0) all().open.insert(this);
-    errno = cause;
-  }
+  void reset(int number) { replace(number, false); }
+
+  // For one that a library closes, at any time. It is then only kept from children.
+  void borrow(int number) { replace(number, true); }
 
  private:
   struct All {
@@ -38,21 +34,49 @@ class OwnDescriptor {
     std::set<OwnDescriptor*> open;
   };
 
+  using File = std::pair<dev_t, ino_t>;
+
+  static File file_of(int number) {
+    struct stat status{};
+    fstat(number, &status);
+    return {status.st_dev, status.st_ino};
+  }
+
+  void replace(int number, bool is_borrowed) {
+    const int cause = errno;
+    const std::scoped_lock lock(all().mutex);
+    if (number_ >= 0 && !is_borrowed_) close(number_);
+    number_ = number;
+    is_borrowed_ = is_borrowed;
+    all().open.erase(this);
+    if (number >= 0) {
+      all().open.insert(this);
+      file_ = file_of(number);
+      fcntl(number, F_SETFD, FD_CLOEXEC);
+    }
+    errno = cause;
+  }
+
+  static void close_all() {
+    for (OwnDescriptor* each : all().open) {
+      const int number = std::exchange(each->number_, -1);
+      if (file_of(number) == each->file_) close(number);
+    }
+    all().mutex.unlock();
+  }
+
   static All& all() {
     static All* const kAll = [] {  // A static object's destructor may still need it.
       auto* made = new All;
-      pthread_atfork([] { all().mutex.lock(); }, [] { all().mutex.unlock(); },
-                     [] {
-                       for (OwnDescriptor* each : all().open)
-                         close(std::exchange(each->number_, -1));
-                       all().mutex.unlock();
-                     });
+      pthread_atfork([] { all().mutex.lock(); }, [] { all().mutex.unlock(); }, close_all);
       return made;
     }();
     return *kAll;
   }
 
   int number_ = -1;
+  bool is_borrowed_ = false;
+  File file_;
 };
 
 }  // namespace lockstep::plugin::detail

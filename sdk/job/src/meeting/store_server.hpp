@@ -1,4 +1,4 @@
-// The store through which the ranks of a job find each other. It may change at any time.
+// The store through which the ranks of a job find each other.
 #pragma once
 
 #include <chrono>
@@ -6,24 +6,32 @@
 #include <optional>
 #include <string>
 
+#include <lockstep/detail/setup.hpp>
+
 namespace lockstep::detail {
 
-// The variable that gives a rank the store's address.
+// The store's name, and on another host also @ and the address of its door.
 inline constexpr const char* kStoreVariable = "LOCKSTEP_STORE";
 
 // If set, the seconds between the pulses of a rank.
 inline constexpr const char* kPulseVariable = "LOCKSTEP_PULSE";
 
-// Serves on a thread of its own, on a local socket that has no file, to this user alone.
-// Thread-safe.
+// Serves on a thread of its own, on a local socket, to this user alone. Thread-safe.
 class StoreServer {
  public:
-  explicit StoreServer(int ranks);
+  // A launcher's store serves programs that take turns at being a rank. Each rank 0 has its own.
+  enum class Owner : std::uint8_t { launcher, rank_zero };
+
+  StoreServer(int ranks, const std::string& name, Owner owner);
   StoreServer(const StoreServer&) = delete;
   StoreServer& operator=(const StoreServer&) = delete;
   ~StoreServer();
 
-  [[nodiscard]] const std::string& address() const;
+  // Also serves whoever has the token, over TCP. Returns the port. Call it once at the most.
+  int open_door(const Endpoint& where, const std::string& token);
+
+  // Waits until nobody is in the middle of a join, but no longer than this.
+  void wait_until_idle(std::chrono::duration<double> limit) const;
 
   // Says that a rank's process has ended, so that nobody waits for it to join.
   void mark_ended(int rank);

@@ -1,46 +1,40 @@
-#include <fcntl.h>
+#include "meeting/store_server.hpp"
+
 #include <fmt/core.h>
-#include <sys/socket.h>
-#include <unistd.h>
 
-#include <utility>  // Boost 1.74 uses std::exchange without it.
-// Hence this comes second.
-#include <boost/asio/io_context.hpp>
-#include <boost/asio/local/stream_protocol.hpp>
-#include <boost/asio/post.hpp>
-#include <boost/asio/read.hpp>
-#include <boost/asio/steady_timer.hpp>
-#include <boost/asio/write.hpp>
-
+#include <atomic>
 #include <charconv>
-#include <filesystem>
 #include <map>
 #include <mutex>
-#include <random>
 #include <set>
 #include <thread>
 #include <tuple>
 #include <vector>
 
-#include <lockstep/detail/store_server.hpp>
+#include <lockstep/error.hpp>
+#include <lockstep/plugin/detail/blocked_signals.hpp>
+#include <lockstep/plugin/detail/own_descriptor.hpp>
 
-#include "store_protocol.hpp"
+#include "meeting/asio.hpp"
+#include "meeting/door.hpp"
+#include "meeting/local_socket.hpp"
+#include "meeting/store_protocol.hpp"
 
 namespace lockstep::detail {
-
-namespace asio = boost::asio;
-using Protocol = asio::local::stream_protocol;
-using Failure = boost::system::error_code;
 
 // All but the reports belongs to its thread.
 class StoreServer::Service {
  public:
-  explicit Service(int ranks) : ranks_(ranks) {
-    std::random_device entropy;
-    address = fmt::format("lockstep-{:08x}{:08x}{:08x}", entropy(), entropy(), entropy());
-    acceptor_ = Protocol::acceptor(context_, Protocol::endpoint('\0' + address));
-    fcntl(acceptor_.native_handle(), F_SETFD, FD_CLOEXEC);
+  Service(int ranks, std::string name, Owner owner)
+      : name_(std::move(name)), owner_(owner), ranks_(ranks) {
+    const int listener = listen_locally(name_);
+    if (listener < 0)
+      throw Error(ErrorCode::failed,
+                  "cannot open the job's store: " + std::generic_category().message(errno));
+    acceptor_.assign({AF_UNIX, 0}, listener);
+    kept_from_children_.borrow(listener);
     accept();
+    const plugin::detail::BlockedSignals blocked;
     thread_ = std::thread([this] { context_.run(); });
   }
 
@@ -48,8 +42,18 @@ class StoreServer::Service {
   Service& operator=(const Service&) = delete;
 
   ~Service() {
+    door_.reset();
     context_.stop();
     thread_.join();
+  }
+
+  int open_door(const Endpoint& where, const std::string& token) {
+    const auto admit = [this](int socket) {
+      asio::post(context_, [this, client = std::make_shared<Client>(adopt(context_, socket))] {
+        read_request(client);
+      });
+    };
+    return door_.emplace(where, Pass{name_, token}, admit).port();
   }
 
   void mark_ended(int rank) {
@@ -73,18 +77,22 @@ class StoreServer::Service {
     return function(reports_);
   }
 
-  std::string address;
+  std::atomic<std::size_t> open_joins = 0;
 
  private:
   using Join = std::pair<std::string, std::uint64_t>;  // A group, and the number of the join.
 
   struct Client {
-    Protocol::socket socket;
-    pid_t process;
+    explicit Client(Socket given) : socket(std::move(given)) {
+      kept_from_children.borrow(socket.native_handle());
+    }
+
+    Socket socket;
+    plugin::detail::OwnDescriptor kept_from_children;
     int rank = -1;
-    Join join{};
+    Join join;
     StoreHeader header{};  // Of the request, and then of its reply.
-    std::string body{};    // Likewise.
+    std::string body;      // Likewise.
     char peeked = 0;
   };
   using ClientPtr = std::shared_ptr<Client>;
@@ -92,19 +100,12 @@ class StoreServer::Service {
   struct Rank {
     std::map<std::string, std::uint64_t> joins;  // By group.
     std::set<Join> open_joins;
-    pid_t holder = 0;
+    bool has_joined = false;
     bool ended = false;
   };
 
   [[nodiscard]] bool is_rank(int rank) const {
     return rank >= 0 && std::cmp_less(rank, ranks_.size());
-  }
-
-  // A zombie has no program any more, and so holds nothing.
-  static bool is_alive(pid_t process) {
-    std::error_code gone;
-    return process > 0 &&
-           !std::filesystem::read_symlink(fmt::format("/proc/{}/exe", process), gone).empty();
   }
 
   // Of a rank's Envs, one that has work pending says more than one that has none.
@@ -119,19 +120,14 @@ class StoreServer::Service {
 
   // NOLINTBEGIN(misc-no-recursion): each handler runs after the call that started it has returned.
   void accept() {
-    acceptor_.async_accept([this](Failure failure, Protocol::socket socket) {
+    acceptor_.async_accept([this](Failure failure, Socket socket) {
       if (failure) {  // Out of descriptors, most likely, until some client leaves.
         retry_.expires_after(std::chrono::milliseconds(50));
         return retry_.async_wait([this](Failure) { accept(); });
       }
       accept();
-      fcntl(socket.native_handle(), F_SETFD, FD_CLOEXEC);
-      ucred peer{};
-      socklen_t size = sizeof(peer);
-      if (getsockopt(socket.native_handle(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
-          peer.uid == geteuid()) {
-        read_request(std::make_shared<Client>(Client{std::move(socket), peer.pid}));
-      }
+      if (own_process_at(socket.native_handle()) >= 0)
+        read_request(std::make_shared<Client>(std::move(socket)));
     });
   }
 
@@ -157,11 +153,12 @@ class StoreServer::Service {
     if (!is_rank(request.rank)) return false;
     if (request.verb == StoreVerb::join && !joined) {
       Rank& rank = ranks_[request.rank];
-      if (rank.holder != client->process && is_alive(rank.holder)) {
-        reply(client, StoreVerb::taken, std::to_string(rank.holder));
+      if (owner_ == Owner::rank_zero && request.value_size == 0 && rank.has_joined) {
+        reply(client, StoreVerb::gone, "");
         return true;
       }
-      rank.holder = client->process;
+      rank.has_joined = true;
+      ++open_joins;
       client->rank = request.rank;
       client->join = {key, rank.joins[key]++};
       rank.open_joins.insert(client->join);
@@ -195,7 +192,7 @@ class StoreServer::Service {
     // A client sends nothing while it waits, so this read ends only if it has closed, or at the
     // reply.
     client->socket.async_receive(
-        asio::buffer(&client->peeked, 1), Protocol::socket::message_peek,
+        asio::buffer(&client->peeked, 1), Socket::message_peek,
         [this, client](Failure failure, std::size_t) {
           if (failure && failure != asio::error::operation_aborted && waiting_.erase(client) > 0)
             drop(*client);
@@ -231,13 +228,17 @@ class StoreServer::Service {
 
   void drop(const Client& client) {
     if (client.rank < 0) return;
-    ranks_[client.rank].open_joins.erase(client.join);
+    open_joins -= ranks_[client.rank].open_joins.erase(client.join);
     answer_gets();
   }
   // NOLINTEND(misc-no-recursion)
 
+  const std::string name_;
+  const Owner owner_;
   asio::io_context context_{1};
-  Protocol::acceptor acceptor_{context_};
+  asio::basic_socket_acceptor<asio::generic::stream_protocol> acceptor_{context_};
+  plugin::detail::OwnDescriptor kept_from_children_;
+  std::optional<Door> door_;
   asio::steady_timer retry_{context_};
   std::vector<Rank> ranks_;
   std::map<std::tuple<Join, int, std::string>, std::string> values_;  // By join, rank and key.
@@ -249,11 +250,20 @@ class StoreServer::Service {
   std::thread thread_;
 };
 
-StoreServer::StoreServer(int ranks) : service_(std::make_unique<Service>(ranks)) {}
+StoreServer::StoreServer(int ranks, const std::string& name, Owner owner)
+    : service_(std::make_unique<Service>(ranks, name, owner)) {}
 
 StoreServer::~StoreServer() = default;
 
-const std::string& StoreServer::address() const { return service_->address; }
+int StoreServer::open_door(const Endpoint& where, const std::string& token) {
+  return service_->open_door(where, token);
+}
+
+void StoreServer::wait_until_idle(std::chrono::duration<double> limit) const {
+  const auto deadline = std::chrono::steady_clock::now() + limit;
+  while (service_->open_joins > 0 && std::chrono::steady_clock::now() < deadline)
+    std::this_thread::sleep_for(std::chrono::microseconds(200));
+}
 
 void StoreServer::mark_ended(int rank) { service_->mark_ended(rank); }
 

@@ -1,0 +1,139 @@
+#include "collectives/mirror.hpp"
+
+#include <dlfcn.h>
+#include <fmt/core.h>
+
+#include <cstring>
+#include <filesystem>
+
+namespace lockstep::cpu {
+namespace {
+
+std::unique_ptr<Wire> open_wire(const Wire::Setup& setup) {
+  static const char kInside = 0;
+  Dl_info plugin{};
+  dladdr(&kInside, &plugin);
+  const auto path = std::filesystem::path(plugin.dli_fname).replace_filename("transport_gloo.so");
+  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  void* entry = library != nullptr ? dlsym(library, "lks_open_wire") : nullptr;
+  if (entry == nullptr) {
+    throw plugin::Error(LKS_FAILED,
+                        fmt::format("this job needs Gloo, which Lockstep was built without or "
+                                    "cannot load: {}",
+                                    dlerror()));
+  }
+  plugin::ErrorSlot error;
+  std::unique_ptr<Wire> wire(reinterpret_cast<decltype(&lks_open_wire)>(entry)(setup, &error));
+  if (!wire) throw plugin::Error(error.code, error.text(), error.rank);
+  return wire;
+}
+
+template <class T>
+Bytes bytes_of(const T& object) {
+  return std::as_bytes(std::span(&object, 1));
+}
+
+}  // namespace
+
+struct Mirror::Head {
+  enum class Kind : std::uint64_t { slot, mailbox, written, read, failure, goodbye, heard_goodbye };
+
+  Kind kind;
+  std::uint64_t number = 0;  // A round, a pipe's counter, or the rank that has reported a failure.
+  std::uint64_t offset = 0;  // In the slot, or from the first mailbox.
+  plugin::Call call{};
+};
+
+Mirror::Mirror(Group& group, const lks_group& given) : group_(group), peers_(given.size) {
+  for (int rank = 0; rank < given.size; ++rank) {
+    if (given.hosts[rank] == given.hosts[given.rank]) continue;
+    remote_.push_back(rank);
+    peers_[rank].member = std::make_unique<Member>();
+  }
+  wire_ = open_wire({given, sizeof(Head) + std::max(Slot::kBytes, group.mailbox_bytes()),
+                     [this](int peer, Bytes frame) { receive(peer, frame); },
+                     [this](int peer) {
+                       peers_[peer].is_lost = true;
+                       group_.doorbell().ring();
+                     }});
+}
+
+Mirror::~Mirror() {
+  using Clock = std::chrono::steady_clock;
+  const auto deadline =
+      Clock::now() + std::chrono::milliseconds(group_.has_failed() ? 250 : 10'000);
+  for (const int peer : remote_) send(peer, {Head::Kind::goodbye});
+  for (const int peer : remote_) {
+    for (auto ticket = group_.doorbell().ticket();
+         !peers_[peer].has_heard_goodbye && !is_lost(peer) && Clock::now() < deadline;
+         ticket = group_.doorbell().ticket())
+      group_.doorbell().sleep(ticket, std::chrono::milliseconds(50));
+  }
+  wire_->stop();
+}
+
+void Mirror::send(int peer, const Head& head, Bytes body) noexcept {
+  wire_->send(peer, bytes_of(head), body);
+}
+
+void Mirror::post(std::uint64_t round) {
+  const Slot& own = group_.slot(group_.rank(), round);
+  for (const int peer : remote_) {
+    const Bytes bytes = std::exchange(peers_[peer].attached, {});
+    const bool is_mail = bytes.data() == group_.outbox(peer);
+    const std::byte* start = is_mail ? group_.first_mailbox() : own.bytes.data();
+    send(peer,
+         {is_mail ? Head::Kind::mailbox : Head::Kind::slot, round,
+          bytes.empty() ? 0 : static_cast<std::uint64_t>(bytes.data() - start), own.call},
+         bytes);
+  }
+}
+
+void Mirror::write_pipe(int peer, Bytes bytes) { send(peer, {Head::Kind::written}, bytes); }
+
+// The writer stalls only at a full pipe, so it need not hear of every byte.
+void Mirror::report_read(int peer) {
+  const std::uint64_t read = group_.pipe(peer, group_.rank()).read;
+  if (read - peers_[peer].reported_read < Pipe::kBytes / 4) return;
+  peers_[peer].reported_read = read;
+  send(peer, {Head::Kind::read, read});
+}
+
+void Mirror::report_failure(int reporter, const lks_error& cause) noexcept {
+  for (const int peer : remote_)
+    send(peer, {Head::Kind::failure, static_cast<std::uint64_t>(reporter)}, bytes_of(cause));
+}
+
+void Mirror::receive(int peer, Bytes frame) {
+  Head head{};
+  std::memcpy(&head, frame.data(), sizeof(head));
+  const Bytes body = frame.subspan(sizeof(head));
+  switch (head.kind) {
+    case Head::Kind::slot:
+    case Head::Kind::mailbox: {
+      Slot& slot = group_.slot(peer, head.number);
+      std::ranges::copy(
+          body, (head.kind == Head::Kind::slot ? slot.bytes.data() : group_.first_mailbox()) +
+                    head.offset);
+      slot.call = head.call;
+      slot.round = head.number;
+      break;
+    }
+    case Head::Kind::written: group_.pipe(peer, group_.rank()).put(body); break;
+    case Head::Kind::read: group_.pipe(group_.rank(), peer).read = head.number; break;
+    case Head::Kind::failure: {
+      lks_error cause{};
+      std::memcpy(&cause, body.data(), sizeof(cause));
+      group_.adopt_failure(static_cast<int>(head.number), cause);
+      break;
+    }
+    case Head::Kind::goodbye:
+      member(peer)->left = 1;
+      send(peer, {Head::Kind::heard_goodbye});
+      break;
+    case Head::Kind::heard_goodbye: peers_[peer].has_heard_goodbye = true; break;
+  }
+  group_.doorbell().ring();
+}
+
+}  // namespace lockstep::cpu

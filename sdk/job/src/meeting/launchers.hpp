@@ -1,0 +1,14 @@
+// What the variables of torchrun, mpirun and srun say about where a job's ranks can meet.
+#pragma once
+
+#include <lockstep/detail/setup.hpp>
+
+namespace lockstep::detail {
+
+// The same for all ranks of one attempt of one job, and for no other job that could be in reach.
+[[nodiscard]] std::string job_identity(Launcher launcher, bool spans_hosts);
+
+// Where rank 0 listens for other hosts, unless `address` says so. Nothing under mpirun.
+[[nodiscard]] std::optional<Endpoint> default_address(Launcher launcher);
+
+}  // namespace lockstep::detail
