@@ -99,20 +99,19 @@ void Group::read_pipe(int from, std::span<std::byte> bytes) {
 }
 
 void Group::fail(lks_status code, std::string_view message, int culprit) noexcept {
-  lks_error cause{};
-  cause.code = code;
-  cause.rank = culprit;
-  plugin::copy_text(cause.message, message);
-  adopt_failure(rank_, cause);
+  Cause cause{rank_, collected_, {}};
+  cause.error.code = code;
+  cause.error.rank = culprit;
+  plugin::copy_text(cause.error.message, message);
+  adopt_failure(cause);
   spread_verdict();
 }
 
-void Group::adopt_failure(int reporter, const lks_error& cause) noexcept {
+void Group::adopt_failure(const Cause& cause) noexcept {
   if (has_cause_.test_and_set()) {
     while (!has_failed()) continue;  // Another thread of this rank is about to give the verdict.
     return;
   }
-  members_[rank_]->reporter = reporter;
   members_[rank_]->cause = cause;
   std::int32_t none = 0;
   header_.verdict.compare_exchange_strong(none, 1 + rank_);
@@ -120,14 +119,12 @@ void Group::adopt_failure(int reporter, const lks_error& cause) noexcept {
 }
 
 void Group::spread_verdict() noexcept {
-  if (!mirror_ || !has_failed()) return;
-  const Member& first = *members_[header_.verdict.load() - 1];
-  mirror_->report_failure(first.reporter, first.cause);
+  if (mirror_ && has_failed()) mirror_->report_failure(first_cause());
 }
 
 void Group::throw_first_cause() const {
-  const Member& first = *members_[header_.verdict.load() - 1];
-  const lks_error& cause = first.cause;
+  const Cause& first = first_cause();
+  const lks_error& cause = first.error;
   if (cause.code == LKS_ABORTED && first.reporter != rank_) {
     throw plugin::Error(LKS_PEER_FAILED,
                         fmt::format("rank {} gave up: {}", first.reporter, cause.message),

@@ -49,10 +49,15 @@ struct Pipe {
   void take(std::span<std::byte> to);
 };
 
+struct Cause {
+  std::int32_t reporter;
+  std::uint64_t collected;  // The last round that all ranks had posted, as far as it had seen.
+  lks_error error;
+};
+
 struct Member {
   std::atomic<std::int32_t> left;
-  std::int32_t reporter;  // Of the cause: this rank, or one on another host.
-  lks_error cause;        // Written at most once, before it can become the verdict.
+  Cause cause;  // Written at most once, before it can become the verdict.
   std::array<Slot, 2> slots;
 };
 
@@ -104,9 +109,15 @@ class Group {
 
   // Fails the communicator on every rank, unless an earlier cause has. Thread-safe.
   void fail(lks_status code, std::string_view message, int culprit) noexcept;
-  void adopt_failure(int reporter, const lks_error& cause) noexcept;
+  void adopt_failure(const Cause& cause) noexcept;
   [[nodiscard]] bool has_failed() const { return header_.verdict.load() != 0; }
   [[noreturn]] void throw_first_cause() const;
+
+  // A round that one rank has completed must complete on all, even if its failure overtakes a post.
+  void note_collected() { collected_.store(round_, std::memory_order_relaxed); }
+  [[nodiscard]] bool has_failed_before(std::uint64_t round) const {
+    return has_failed() && first_cause().collected < round;
+  }
 
   [[noreturn]] void raise(const plugin::Error& error) {
     fail(error.code, error.what(), error.rank);
@@ -121,6 +132,9 @@ class Group {
 
   void attach(int peer, std::span<const std::byte> bytes);
   void spread_verdict() noexcept;
+  [[nodiscard]] const Cause& first_cause() const {
+    return members_[header_.verdict.load() - 1]->cause;
+  }
 
   [[nodiscard]] std::size_t segment_bytes() const;
   [[nodiscard]] std::byte* mailbox(int from, int to) const {
@@ -137,6 +151,7 @@ class Group {
   std::byte* const mailboxes_;
   std::vector<Member*> members_;
   std::uint64_t round_ = 0;
+  std::atomic<std::uint64_t> collected_ = 0;
   bool swapped_ = false;
   std::atomic_flag has_cause_;
   std::unique_ptr<Mirror> mirror_;  // Null if all ranks are on this host.

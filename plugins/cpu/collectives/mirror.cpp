@@ -39,7 +39,7 @@ struct Mirror::Head {
   enum class Kind : std::uint64_t { slot, mailbox, written, read, failure, goodbye, heard_goodbye };
 
   Kind kind;
-  std::uint64_t number = 0;  // A round, a pipe's counter, or the rank that has reported a failure.
+  std::uint64_t number = 0;  // A round, or a pipe's counter.
   std::uint64_t offset = 0;  // In the slot, or from the first mailbox.
   plugin::Call call{};
 };
@@ -99,9 +99,8 @@ void Mirror::report_read(int peer) {
   send(peer, {Head::Kind::read, read});
 }
 
-void Mirror::report_failure(int reporter, const lks_error& cause) noexcept {
-  for (const int peer : remote_)
-    send(peer, {Head::Kind::failure, static_cast<std::uint64_t>(reporter)}, bytes_of(cause));
+void Mirror::report_failure(const Cause& cause) noexcept {
+  for (const int peer : remote_) send(peer, {Head::Kind::failure}, bytes_of(cause));
 }
 
 void Mirror::receive(int peer, Bytes frame) {
@@ -122,9 +121,9 @@ void Mirror::receive(int peer, Bytes frame) {
     case Head::Kind::written: group_.pipe(peer, group_.rank()).put(body); break;
     case Head::Kind::read: group_.pipe(group_.rank(), peer).read = head.number; break;
     case Head::Kind::failure: {
-      lks_error cause{};
+      Cause cause{};
       std::memcpy(&cause, body.data(), sizeof(cause));
-      group_.adopt_failure(static_cast<int>(head.number), cause);
+      group_.adopt_failure(cause);
       break;
     }
     case Head::Kind::goodbye:

@@ -39,7 +39,7 @@ class Mirror {
   void report_read(int peer);
 
   // Thread-safe.
-  void report_failure(int reporter, const lks_error& cause) noexcept;
+  void report_failure(const Cause& cause) noexcept;
 
  private:
   struct Head;

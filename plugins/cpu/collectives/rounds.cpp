@@ -21,6 +21,7 @@ int Rounds::test() {
       break;
     }
     check_agreement();
+    group_.note_collected();
     if (collect()) return LKS_REQUEST_DONE;
     posted_ = false;
   }
@@ -41,7 +42,7 @@ void Rounds::check_agreement() const {
 }
 
 void Rounds::check_absent() {
-  if (group_.has_failed() && !all_have_posted()) group_.throw_first_cause();
+  if (group_.has_failed_before(round_) && !all_have_posted()) group_.throw_first_cause();
   if (!watch_.is_due(group_)) return;
   for (int rank = present_; rank < group_.size(); ++rank) {
     if (has_posted(rank)) continue;
@@ -52,7 +53,8 @@ void Rounds::check_absent() {
 
 void Rounds::wait(std::chrono::nanoseconds limit) noexcept {
   const auto ticket = group_.doorbell().ticket();
-  if (posted_ && !all_have_posted() && !group_.has_failed()) group_.doorbell().sleep(ticket, limit);
+  if (posted_ && !all_have_posted() && !group_.has_failed_before(round_))
+    group_.doorbell().sleep(ticket, limit);
 }
 
 }  // namespace lockstep::cpu

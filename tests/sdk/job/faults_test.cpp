@@ -117,6 +117,18 @@ TEST(Faults, ARankThatThrowsIsBlamedAndNotItsPeers) {
   EXPECT_TRUE(has_all(outcome.err, {"a bug of the user's", "lockstep: rank 2 (process"}));
 }
 
+TEST(Faults, ACollectiveThatOneRankHasCompletedCompletesOnAll) {
+  const auto rank = [] {
+    const Env env;
+    for (int round = 0; round < 40; ++round) {
+      const Communicator world = join(env);
+      world.barrier();
+      world.abort("it is done");
+    }
+  };
+  EXPECT_STATUS(on_ranks(4, rank), 0);
+}
+
 TEST(Faults, ARankThatEndsBeforeItJoinsIsNamed) {
   const auto rank = [] {
     if (own_rank() != 0) return;
