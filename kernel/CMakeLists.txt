@@ -28,7 +28,9 @@ lockstep_library(kernel
   src/scheduler/parallel_loops.cpp
   src/scheduler/scheduler.cpp
   src/scheduler/window.cpp
-  src/scheduler/workers.cpp)
+  src/scheduler/workers.cpp
+  src/trace/trace_file.cpp
+  src/trace/tracer.cpp)
 target_compile_definitions(lockstep_kernel PRIVATE BOOST_DLL_USE_STD_FS)
 target_link_libraries(lockstep_kernel
   PUBLIC Lockstep::plugin

@@ -115,7 +115,7 @@ endforeach()
 
 lockstep_tests(tools
   SOURCES tools/check_test.cpp tools/config_test.cpp tools/health_test.cpp tools/plugins_test.cpp
-          tools/run_test.cpp
+          tools/run_test.cpp tools/trace_test.cpp
   LIBRARIES Lockstep::lockstep nlohmann_json::nlohmann_json
   NEEDS lockstep lockstep-fashion lockstep_faulty narrower_vectors ${flawed_plugins} ${plain_plugins})
 

@@ -5,6 +5,10 @@ find_path(HWLOC_INCLUDE_DIR hwloc.h REQUIRED)
 find_library(HWLOC_LIBRARY hwloc REQUIRED)
 
 lockstep_program(lockstep
+  cli/bench.cpp
+  cli/bench/all_reduce.cpp
+  cli/bench/operations.cpp
+  cli/bench/tasks.cpp
   cli/check.cpp
   cli/check/array.cpp
   cli/check/collectives.cpp
@@ -41,14 +45,15 @@ lockstep_program(lockstep
   cli/run/links.cpp
   cli/run/rank_process.cpp
   cli/run/relay.cpp
-  cli/run/variables.cpp)
+  cli/run/variables.cpp
+  cli/trace.cpp)
 target_include_directories(lockstep PRIVATE cli ${PROJECT_SOURCE_DIR}/sdk/job/src)
 target_compile_definitions(lockstep PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
 target_link_libraries(lockstep PRIVATE Lockstep::job CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json
   Boost::headers Threads::Threads ${HWLOC_LIBRARY})
 target_include_directories(lockstep SYSTEM PRIVATE ${HWLOC_INCLUDE_DIR})
 target_compile_options(lockstep PRIVATE $<$<CONFIG:Release>:-O1>)  # It builds in half the time.
+set_source_files_properties(cli/bench/all_reduce.cpp cli/bench/tasks.cpp
+  PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)  # As the peers are.
 
-add_executable(checkpoint_benchmark EXCLUDE_FROM_ALL benchmarks/checkpoint.cpp)
-target_link_libraries(checkpoint_benchmark PRIVATE Lockstep::lockstep)
-add_dependencies(checkpoint_benchmark lockstep_cpu)
+add_subdirectory(benchmarks)

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 PATIENCE = 60.0  # Seconds after which a job counts as hung.
+TRIES = 30
 
 # Whom each fault hits, by its depth below the launcher, and with which signal.
 FAULTS = {
@@ -63,6 +64,7 @@ class Soak:
         self.folder = folder
         self.random = random.Random(seed)
         self.variables = {**os.environ, "TMPDIR": str(folder), "SOAK": str(folder)}
+        self.duration = 0.5  # Of a job, as far as the faults that came too late tell.
         self.mark = f"SOAK={folder}\0".encode()
 
     def start(self, restart: str) -> "subprocess.Popen[bytes]":
@@ -102,8 +104,8 @@ class Soak:
         subprocess.run(["rm", "-r", "plate", "saved"], cwd=self.folder, check=True)
         return plate
 
-    def disturb(self, fault: str, within: float) -> int:
-        """Runs one job with the fault, and returns its status."""
+    def disturb(self, fault: str, within: float) -> tuple[int, bool]:
+        """Runs one job with the fault. Returns its status, and whether it has noticed."""
         job = self.start(self.random.choice(["hardware", "always"]))
         time.sleep(self.random.uniform(0, within))
         depth, number = FAULTS[fault]
@@ -119,7 +121,19 @@ class Soak:
         allowed = {0, 128 + number, -number, 1 if number == signal.SIGSTOP else 75}
         if job.returncode not in allowed:
             raise SoakError(f"its status is {job.returncode}:\n{output}")
-        return job.returncode
+        return job.returncode, job.returncode != 0 or "restart 1 of" in output
+
+    def hit(self, fault: str, expected: bytes) -> int:
+        """Runs jobs until the fault meets one, for a job may be over first. Returns its status."""
+        for _ in range(TRIES):
+            status, is_hit = self.disturb(fault, self.duration)
+            if status == 0 and self.take_result() != expected:
+                raise SoakError("its result differs")
+            if is_hit:
+                self.duration *= 1.05
+                return status
+            self.duration = max(0.05, self.duration * 0.7)
+        raise SoakError(f"none of {TRIES} jobs has noticed")
 
 
 def main() -> int:
@@ -131,16 +145,11 @@ def main() -> int:
     counts: Counter[tuple[str, int]] = Counter()
     with tempfile.TemporaryDirectory(prefix="lockstep-soak-") as folder:
         soak = Soak(arguments.programs.resolve(), Path(folder), arguments.seed)
-        start = time.monotonic()
         expected = soak.result()
-        duration = time.monotonic() - start
         for number in range(arguments.jobs):
             fault = list(FAULTS)[number % len(FAULTS)]
             try:
-                status = soak.disturb(fault, duration * 0.7)
-                counts[fault, status] += 1
-                if status == 0 and soak.take_result() != expected:
-                    raise SoakError("its result differs")
+                counts[fault, soak.hit(fault, expected)] += 1
                 if number == arguments.jobs - 1 and soak.result() != expected:
                     raise SoakError("the result after it differs")
             except SoakError as error:

@@ -151,6 +151,7 @@ Config::Config(const Options& options) : from_code_(options.plugin_options) {
   add("threads", options.threads);
   add("seed", options.seed);
   add("timeout", options.timeout);
+  add("trace", options.trace);
   add("address", options.address);
   add("interface", options.interface);
   if (options.transport)

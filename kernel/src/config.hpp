@@ -16,9 +16,9 @@
 
 namespace lockstep::detail {
 
-inline constexpr std::array<std::string_view, 10> kKernelSettings{
-    "address",     "backend", "device",  "interface", "log_level",
-    "plugin_path", "seed",    "threads", "timeout",   "transport"};
+inline constexpr std::array<std::string_view, 11> kKernelSettings{
+    "address", "backend", "device",  "interface", "log_level", "plugin_path",
+    "seed",    "threads", "timeout", "trace",     "transport"};
 
 [[nodiscard]] bool is_kernel_setting(std::string_view key);
 

@@ -16,6 +16,7 @@
 #include "memory_pool.hpp"
 #include "processors.hpp"
 #include "scheduler/scheduler.hpp"
+#include "trace/tracer.hpp"
 
 namespace lockstep::detail {
 
@@ -40,6 +41,7 @@ struct Core {
   Crew crew;
   Device device;
   MemoryPool memory;
+  const std::unique_ptr<Tracer> tracer;  // Null unless there is a trace.
   Scheduler scheduler;
 
   std::mutex attachment_mutex;

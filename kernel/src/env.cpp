@@ -21,6 +21,11 @@ std::optional<int> read_threads(const Config& config) {
   return static_cast<int>(threads->integer(1, kMostThreads));
 }
 
+std::unique_ptr<Tracer> start_trace(const Config& config, const Settings& settings) {
+  const auto path = config.find("trace");
+  return path && !path->text.empty() ? std::make_unique<Tracer>(path->text, settings) : nullptr;
+}
+
 // For a core that a thread or a device may still be using.
 void keep_for_good(const Runtime& runtime) {
   static std::mutex mutex;
@@ -61,6 +66,7 @@ std::exception_ptr shut_down(const Runtime& runtime, bool meet_peers) noexcept {
   attempt([&] { core.events[kEnvStopped].emit_to_all(); });
   core.events.clear();  // Listeners may hold buffers, and through them the core.
   core.memory.trim();
+  if (core.tracer) core.tracer->flush();
   if (core.device.abandoned()) keep_for_good(runtime);
   return first;
 }
@@ -77,7 +83,10 @@ Core::Core(const Config& config, std::size_t window_bytes)
            chosen_threads.value_or(processors.threads(1, 1))),
       device(Plugin::load(choose_plugin(settings, config)), config, settings, crew.loops),
       memory(device),
-      scheduler(crew, device, memory, window_bytes) {}
+      tracer(start_trace(config, settings)),
+      scheduler(crew, device, memory, window_bytes, tracer.get()) {
+  if (tracer) tracer->note_threads(crew.workers.threads());
+}
 
 }  // namespace detail
 
@@ -116,6 +125,7 @@ void Env::abort() noexcept {
   const bool idle = core.scheduler.abandon(detail::kAbortPatience);
   if (!idle || core.device.abandoned()) detail::keep_for_good(*this);
   core.events.clear();
+  if (core.tracer) core.tracer->flush();
   for (const auto& failure : executor.failures().take_unseen())
     log(LogLevel::error, failure->error.what());
 }

@@ -133,6 +133,16 @@ void share_processors(const Runtime& runtime, int ranks) {
   Core& core = Internals::core(runtime);
   if (core.chosen_threads) return;
   core.crew.workers.set_threads(core.processors.threads(ranks, core.settings.placement.local_size));
+  if (core.tracer) core.tracer->note_threads(core.crew.workers.threads());
+}
+
+TracedPhase::TracedPhase(const Runtime& runtime, const char* name) noexcept
+    : tracer_(Internals::core(runtime).tracer.get()), name_(name) {
+  if (tracer_ != nullptr) start_ = Clock::now();
+}
+
+TracedPhase::~TracedPhase() {
+  if (tracer_ != nullptr && !is_forked_child) tracer_->note_phase(name_, start_);
 }
 
 }  // namespace detail

@@ -53,7 +53,8 @@ Setting kernel_setting(const Value& value) {
   if (value.key == "log_level") static_cast<void>(value.log_level());
   if (value.key == "transport") static_cast<void>(value.transport());
   if (value.key == "address") return {value.address(), value.source, SettingKind::text};
-  const bool keeps_case = value.key == "plugin_path" || value.key == "interface";
+  const bool keeps_case =
+      value.key == "plugin_path" || value.key == "interface" || value.key == "trace";
   return {keeps_case ? value.text : value.word(), value.source, SettingKind::text};
 }
 
@@ -73,6 +74,7 @@ std::map<std::string, Setting> current_settings() {
       {"seed", {std::to_string(settings.seed), "default", SettingKind::number}},
       {"timeout", {fmt::format("{}", settings.timeout.count()), "default", SettingKind::number}},
       {"transport", {"auto", "default", SettingKind::text}},
+      {"trace", {"", "default", SettingKind::text}},
       {"address", {"", "default", SettingKind::text}},
       {"interface", {"", "default", SettingKind::text}},
       {"log_level", {"info", "default", SettingKind::text}}};

@@ -135,6 +135,18 @@ TEST_F(Hosts, OfAFixedNumberCannotGoOnWithoutOne) {
   }
 }
 
+TEST_F(Hosts, OneThatIsLostAfterItsRanksStillCounts) {
+  const std::string script = "[ $WORLD_SIZE = 1 ] || exit 4";
+  Process& first = start_shell(0, "1:2", script);
+  const Process& second =
+      start_shell(1, "1:2", script, {"--health-check", "touch $HOME/checking; sleep 1000"});
+  ASSERT_TRUE(eventually([&] { return fs::exists(folder / "checking"); }));
+  kill(second.id(), SIGKILL);
+  const Outcome outcome = first.wait();
+  EXPECT_STATUS(outcome, 0);
+  EXPECT_TRUE(has_all(outcome.err, {"host 1 is lost", "restart 1"}));
+}
+
 TEST_F(Hosts, AllShowTheRankThatFailedAndRestartForTheHardwareOfAny) {
   const std::string script =
       R"([ $LOCKSTEP_RESTART_COUNT = 1 ] && exit 6; [ $RANK = 0 ] && exec sleep 1000; printf 'odd \377\n'; exit 5)";

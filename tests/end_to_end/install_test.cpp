@@ -41,7 +41,8 @@ TEST_F(Installed, APluginExportsOneFunctionAndLinksNothingOfLockstep) {
     if (plugin.path().extension() != ".so") continue;
     const Outcome symbols =
         run({"nm", "--dynamic", "--defined-only", "--just-symbols", plugin.path()});
-    EXPECT_EQ(symbols.out, "lks_plugin_entry\n") << plugin;
+    const bool is_transport = plugin.path().stem() == "transport_gloo";
+    EXPECT_EQ(symbols.out, is_transport ? "lks_open_wire\n" : "lks_plugin_entry\n") << plugin;
     const Outcome libraries = run({"ldd", plugin.path()});
     EXPECT_STATUS(libraries, 0);
     EXPECT_EQ(libraries.out.find("liblockstep"), std::string::npos) << libraries;

@@ -111,7 +111,8 @@ TEST_F(Launchers, TorchrunKeepsItsPort) {
                                      {"WORLD_SIZE", "2"},
                                      {"LOCAL_WORLD_SIZE", local_size},
                                      {"MASTER_ADDR", "10.9.0.1"},
-                                     {"MASTER_PORT", "20500"}});
+                                     {"MASTER_PORT", "20500"},
+                                     {"TORCHELASTIC_RESTART_COUNT", std::to_string(host)}});
   };
   expect_trained(run_all(network, training(), {task(0, 0, "2"), task(1, 0, "2")}), 2);
   expect_trained(run_all(network, training(), {task(0, 0, "1"), task(1, 1, "1")}), 2);

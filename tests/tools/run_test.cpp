@@ -184,5 +184,52 @@ TEST(Run, RaisesItsLimitOfOpenFilesOrSaysThatItCannot) {
   EXPECT_TRUE(has_all(under("-n").err, {"26 ranks need 220 open files"}));
 }
 
+TEST(Run, GivesTheChildrenOfAWrapperScriptTheGrace) {
+  const std::string child =
+      R"(trap "sleep 0.3; echo saved; exit 75" TERM USR1; echo up; while :; do sleep 0.05; done)";
+  for (const int number : {SIGTERM, SIGUSR1}) {
+    Process job(shell(2, "sh -c '" + child + "'; echo after"));
+    await_lines(job, 2);
+    kill(job.id(), number);
+    const Outcome outcome = job.wait();
+    EXPECT_STATUS(outcome, 75);
+    EXPECT_EQ(outcome.out, "up\nup\nsaved\nsaved\n");
+  }
+}
+
+TEST(Run, ARankThatHasStoppedDoesNotHideAnothersFailure) {
+  const Outcome outcome = run(shell(2, "[ $RANK = 1 ] && exit 75; sleep 0.3; exit 3"));
+  EXPECT_STATUS(outcome, 3);
+  EXPECT_TRUE(has_all(outcome.err, {"rank 0", "status 3"}));
+}
+
+TEST(Run, EndsItsRanksAndItselfThoughNobodyReadsItsOutput) {
+  const TemporaryFolder folder;
+  const Command job = shell(2, "trap '' TERM; echo $$ $PPID >> " + folder / "ids" + "; exec yes",
+                            {"--grace", "0.2"});
+  Command command{"sh", "-c", R"(mkfifo "$0"; exec "$@" 1<>"$0" 2>&1)", folder / "pipe"};
+  command.insert(command.end(), job.begin(), job.end());
+  Process launcher(command);
+  ASSERT_TRUE(eventually([&] { return lines_of(read_file(folder / "ids")).size() == 2; }));
+  std::array<std::string, 4> ids;
+  std::istringstream(read_file(folder / "ids")) >> ids[0] >> ids[1] >> ids[2] >> ids[3];
+  kill(launcher.id(), SIGTERM);
+  EXPECT_TRUE(all_end({ids[0], ids[2]}));
+  kill(launcher.id(), SIGKILL);
+  EXPECT_TRUE(all_end({ids[1]}));
+}
+
+TEST(Run, ASignalEndsTheHealthCheck) {
+  for (const int number : {SIGTERM, SIGKILL}) {
+    const TemporaryFolder folder;
+    Process job(
+        shell(1, "exit 1", {"--health-check", "echo $$ > " + folder / "id" + "; exec sleep 1000"}));
+    ASSERT_TRUE(eventually([&] { return !read_file(folder / "id").empty(); }));
+    kill(job.id(), number);
+    EXPECT_STATUS(job.wait(), 128 + number);
+    EXPECT_TRUE(all_end(lines_of(read_file(folder / "id"))));
+  }
+}
+
 }  // namespace
 }  // namespace lockstep::test

@@ -9,8 +9,9 @@
 namespace lockstep::cli {
 
 void add_config_command(CLI::App& app);
-
 void add_new_plugin_command(CLI::App& app);
+void add_bench_command(CLI::App& app);
+void add_trace_command(CLI::App& app);
 
 // `status` is set to 1 for a plugin that is broken or fails, and for a fault.
 void add_plugin_commands(CLI::App& app, int& status);

@@ -32,6 +32,8 @@ int dispatch(int argc, char** argv) {
   add_doctor_command(app, status);
   add_new_plugin_command(app);
   add_config_command(app);
+  add_bench_command(app);
+  add_trace_command(app);
   std::vector<std::string> names;
   for (const CLI::App* command : app.get_subcommands({})) names.push_back(command->get_name());
 

@@ -29,6 +29,7 @@ struct Options {
   std::optional<Transport> transport{};
   std::optional<std::string> address{};  // HOST:PORT, where rank 0 awaits other hosts' ranks.
   std::optional<std::string> interface{};
+  std::optional<std::string> trace{};                   // A file, or empty for none.
   std::map<std::string, std::string> plugin_options{};  // By "NAME.option".
 
   // Submitting waits while this much memory is held for pending instructions alone.

@@ -3,6 +3,8 @@
 #include <mutex>
 #include <utility>
 
+#include "trace/tracer.hpp"
+
 namespace lockstep::detail {
 
 void Executor::publish(Node& node) noexcept {
@@ -43,6 +45,7 @@ FailurePtr Executor::run_awaited(Node& node) noexcept {
 // Takes one step of the node's task, unless it must be skipped. A failure counts as done. `after`
 // is given for a collective on an asynchronous device.
 Progress Executor::step(Node& node, bool first, const Tickets* after) noexcept {
+  if (tracer_ != nullptr && first) tracer_->note_start(node);
   try {
     FailurePtr reason = dropping_ ? dropped_ : nullptr;
     if (first && !reason) {
@@ -95,6 +98,7 @@ void Executor::land(Node& node, const std::exception_ptr& error) noexcept {
 
 // The task and the memory go first, so that both are gone once anybody's wait returns.
 Node* Executor::complete(Node& node) noexcept {
+  if (tracer_ != nullptr) tracer_->note_end(node);
   node.destroy_task();
   if (node.failure) node.failure = nullptr;
   for (const Binding& binding : node.bindings) end_use(*binding.allocation);
@@ -121,6 +125,7 @@ Progress Executor::advance(Exchange& exchange) noexcept {
   const bool first = !std::exchange(exchange.begun, true);
   if (first && node.asynchronous) exchange.after = DeviceQueues::dependencies_of(node);
   Progress progress = step(node, first, node.asynchronous ? &exchange.after : nullptr);
+  if (tracer_ != nullptr) tracer_->note_step(node, progress);
   if (!node.asynchronous) {
     if (progress != Progress::done) return progress;
     node.mark_outputs();

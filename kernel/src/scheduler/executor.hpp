@@ -27,6 +27,7 @@ class Executor {
            plugin::Doorbell& poller)
       : device_(device),
         window_(window),
+        tracer_(window.tracer()),
         workers_(workers),
         waiters_(waiters),
         poller_(poller),
@@ -79,6 +80,7 @@ class Executor {
 
   Device& device_;
   Window& window_;
+  Tracer* const tracer_;
   Workers& workers_;
   plugin::Doorbell& waiters_;
   plugin::Doorbell& poller_;

@@ -31,13 +31,15 @@ void check_outside(std::string_view action) {
 
 }  // namespace
 
-Scheduler::Scheduler(Crew& crew, Device& device, MemoryPool& memory, std::size_t held_bytes_limit)
+Scheduler::Scheduler(Crew& crew, Device& device, MemoryPool& memory, std::size_t held_bytes_limit,
+                     Tracer* tracer)
     : workers_(crew.workers),
       loops_(crew.loops),
       waiters_(crew.waiters),
       device_(device),
       memory_(memory),
       held_bytes_limit_(held_bytes_limit),
+      window_(tracer),
       executor_(device, window_, workers_, waiters_, poller_) {
   workers_.start(*this);
   service_ = std::thread([this] {

@@ -31,7 +31,8 @@ namespace lockstep::detail {
 class Scheduler final : WorkSource {
  public:
   // It must be stopped or abandoned before it is destroyed.
-  Scheduler(Crew& crew, Device& device, MemoryPool& memory, std::size_t held_bytes_limit);
+  Scheduler(Crew& crew, Device& device, MemoryPool& memory, std::size_t held_bytes_limit,
+            Tracer* tracer);
   Scheduler(const Scheduler&) = delete;
   Scheduler& operator=(const Scheduler&) = delete;
   ~Scheduler() = default;

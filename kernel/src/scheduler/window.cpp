@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "internals.hpp"
+#include "trace/tracer.hpp"
 
 namespace lockstep::detail {
 
@@ -25,6 +26,7 @@ Node* Window::enter(const Instruction& instruction, bool asynchronous) {
   free_.erase(*slot);
   occupants_[*slot] = node.id;
   ++occupied_;
+  if (tracer_ != nullptr) tracer_->note_causes(node);
   link(node);
   return &node;
 }

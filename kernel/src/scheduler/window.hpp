@@ -14,10 +14,17 @@
 
 namespace lockstep::detail {
 
+class Tracer;
+
 // Thread-safe. Slots are handed out round a ring that skips the busy ones, so one slow instruction
 // costs one slot and holds up nobody.
 class Window {
  public:
+  explicit Window(Tracer* tracer) : tracer_(tracer) {}
+
+  // Null unless there is a trace.
+  [[nodiscard]] Tracer* tracer() const noexcept { return tracer_; }
+
   // Enters the instruction after all that it depends on. Null if the window is full. Else the
   // caller holds one of the node's blockers. If this throws, nothing has changed.
   [[nodiscard]] Node* enter(const Instruction& instruction, bool asynchronous);
@@ -51,6 +58,7 @@ class Window {
   void link(Node& node) noexcept;
   void add_edge(Node& node, NodeId predecessor) noexcept;
 
+  Tracer* const tracer_;
   const std::unique_ptr<std::array<Node, kSlots>> nodes_{new std::array<Node, kSlots>};
   SlotSet finished_;  // Completed, and not yet reclaimed.
 

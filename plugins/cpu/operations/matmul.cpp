@@ -9,6 +9,8 @@
 
 #include <algorithm>
 #include <array>
+#include <csignal>
+#include <vector>
 
 #include "operations/onednn.hpp"
 #include "operations/operations.hpp"
@@ -16,16 +18,27 @@
 namespace lockstep::cpu {
 namespace {
 
-// The setting belongs to the thread, which may be the user's.
-class SingleThreaded {
+// What sgemm needs of a thread, which may be the user's: one OpenMP thread, and no signal.
+// oneDNN 2.6's kernels for AVX2 corrupt memory if a handler runs on their stack.
+class Seclusion {
  public:
-  SingleThreaded() { omp_set_num_threads(1); }
-  SingleThreaded(const SingleThreaded&) = delete;
-  SingleThreaded& operator=(const SingleThreaded&) = delete;
-  ~SingleThreaded() { omp_set_num_threads(threads_); }
+  Seclusion() {
+    omp_set_num_threads(1);
+    sigset_t blocked{};
+    sigfillset(&blocked);
+    for (const int fault : {SIGSEGV, SIGBUS, SIGILL, SIGFPE}) sigdelset(&blocked, fault);
+    pthread_sigmask(SIG_BLOCK, &blocked, &mask_);
+  }
+  Seclusion(const Seclusion&) = delete;
+  Seclusion& operator=(const Seclusion&) = delete;
+  ~Seclusion() {
+    pthread_sigmask(SIG_SETMASK, &mask_, nullptr);
+    omp_set_num_threads(threads_);
+  }
 
  private:
   int threads_ = omp_get_max_threads();
+  sigset_t mask_{};
 };
 
 constexpr int64_t divide_up(int64_t total, int64_t part) { return (total + part - 1) / part; }
@@ -54,6 +67,51 @@ Tile tile_of(int64_t m, int64_t n, int64_t k) {
   return {even_edge(m, tile.rows), even_edge(n, tile.columns)};
 }
 
+// A tile's part of one operand.
+struct Panel {
+  const float* data;
+  int64_t stride;
+  int64_t width;    // Its rows in a, or its columns in b.
+  bool is_k_major;  // The stride leads from one k to the next.
+
+  // sgemm reads a tile's operands in place, and at such strides a few cache sets would get all
+  // lines.
+  [[nodiscard]] bool is_aliased() const { return is_k_major && stride % 128 == 0; }
+
+  [[nodiscard]] Panel from(int64_t k) const {
+    return {data + (is_k_major ? k * stride : k), stride, width, is_k_major};
+  }
+
+  [[nodiscard]] Panel copied(int64_t depth, std::vector<float>& room) const {
+    const int64_t padded = (divide_up(width, 16) | 1) * 16;
+    room.resize(depth * padded + 16);
+    float* start =
+        room.data() + (-reinterpret_cast<std::uintptr_t>(room.data()) / sizeof(float)) % 16;
+    for (int64_t k = 0; k < depth; ++k) std::copy_n(data + k * stride, width, start + k * padded);
+    return {start, padded, width, true};
+  }
+};
+
+void multiply(float* c, int64_t stride, Panel a, Panel b, int64_t k) {
+  constexpr int64_t kSlab = 256;
+  constexpr int64_t kLeastReuse = 64;
+  const bool copies_a = a.is_aliased() && std::min(b.width, k) >= kLeastReuse;
+  const bool copies_b = b.is_aliased() && std::min(a.width, k) >= kLeastReuse;
+  std::array<std::vector<float>, 2> room;
+  const Seclusion seclusion;
+  for (int64_t done = 0, depth = 0; done < k; done += depth) {
+    depth = copies_a || copies_b ? std::min(kSlab, k - done) : k;
+    const Panel left = copies_a ? a.from(done).copied(depth, room[0]) : a.from(done);
+    const Panel right = copies_b ? b.from(done).copied(depth, room[1]) : b.from(done);
+    const dnnl_status_t status =
+        dnnl_sgemm(a.is_k_major ? 'T' : 'N', b.is_k_major ? 'N' : 'T', a.width, b.width, depth, 1,
+                   left.data, left.stride, right.data, right.stride, done == 0 ? 0 : 1, c, stride);
+    if (status == dnnl_success) continue;
+    throw plugin::Error(status == dnnl_out_of_memory ? LKS_OUT_OF_MEMORY : LKS_FAILED,
+                        fmt::format("oneDNN's sgemm returned {}", dnnl_status2str(status)));
+  }
+}
+
 void matmul(Stream& stream, lks_type /*type*/, Pointer c, Pointer a, Pointer b, int64_t m,
             int64_t n, int64_t k, int64_t transpose_a, int64_t transpose_b) {
   if (m == 0 || n == 0 || k == 0) {
@@ -63,19 +121,16 @@ void matmul(Stream& stream, lks_type /*type*/, Pointer c, Pointer a, Pointer b, 
   prepare_onednn();
   const Tile tile = tile_of(m, n, k);
   const int64_t across = divide_up(n, tile.columns);
+  const auto panel = [k](Pointer whole, int64_t total, int64_t first, int64_t most,
+                         bool is_k_major) {
+    return Panel{whole.as<float>() + (is_k_major ? first : first * k), is_k_major ? total : k,
+                 std::min(most, total - first), is_k_major};
+  };
   stream.host().parallel_for(divide_up(m, tile.rows) * across, [&](std::uint64_t index) {
     const int64_t row = static_cast<int64_t>(index) / across * tile.rows;
     const int64_t column = static_cast<int64_t>(index) % across * tile.columns;
-    const SingleThreaded single;
-    const dnnl_status_t status =
-        dnnl_sgemm(transpose_a != 0 ? 'T' : 'N', transpose_b != 0 ? 'T' : 'N',
-                   std::min(tile.rows, m - row), std::min(tile.columns, n - column), k, 1,
-                   a.as<float>() + (transpose_a != 0 ? row : row * k), transpose_a != 0 ? m : k,
-                   b.as<float>() + (transpose_b != 0 ? column * k : column),
-                   transpose_b != 0 ? k : n, 0, c.as<float>() + row * n + column, n);
-    if (status == dnnl_success) return;
-    throw plugin::Error(status == dnnl_out_of_memory ? LKS_OUT_OF_MEMORY : LKS_FAILED,
-                        fmt::format("oneDNN's sgemm returned {}", dnnl_status2str(status)));
+    multiply(c.as<float>() + row * n + column, n, panel(a, m, row, tile.rows, transpose_a != 0),
+             panel(b, n, column, tile.columns, transpose_b == 0), k);
   });
 }
 

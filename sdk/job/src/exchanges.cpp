@@ -32,6 +32,8 @@ class Direct : public Task {
   // The peers would wait for a collective that this rank skips.
   void fail(const InstructionError& error) noexcept final { plan.membership->give_up(error); }
 
+  [[nodiscard]] std::uint64_t meeting() const noexcept final { return plan.meeting; }
+
  protected:
   [[nodiscard]] virtual lks_buffer place_of(const Binding& binding) { return binding.device; }
   [[nodiscard]] virtual Progress advance(const Context& /*context*/, Channel::Request& own) {

@@ -19,6 +19,7 @@ struct Plan {
   lks_collective collective;  // Without its buffers.
   int inputs;                 // The first uses.
   int output;                 // The place of a use, or -1.
+  std::uint64_t meeting = 0;
 };
 
 [[nodiscard]] TaskMaker exchange_of(Plan& plan, Route route);

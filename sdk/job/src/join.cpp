@@ -1,4 +1,4 @@
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <map>
@@ -56,6 +56,14 @@ void check_backends(const Runtime& runtime, StoreClient& store) {
                 fmt::format("ranks disagree on the backend: rank 0 has {}, but rank {} has {}",
                             backends[0], rank, backends[rank]));
   }
+}
+
+void check_order(StoreClient& store) {
+  const auto orders = store.exchange("order", fmt::to_string(fmt::join(store.members(), ", ")));
+  if (const std::size_t other = first_to_differ(orders))
+    throw Error(
+        ErrorCode::invalid_argument,
+        fmt::format("ranks disagree on a group: {{{}}} or {{{}}}", orders[0], orders[other]));
 }
 
 // Divides the processors among the ranks that share any.
@@ -126,6 +134,8 @@ std::unique_ptr<Channel> open_backend(const Runtime& runtime, StoreClient& store
   return nullptr;
 }
 
+constexpr const char* kAborted = "its Env was aborted, by an exception or by abort()";
+
 // The listeners also keep the membership until the Env ends.
 void follow_life_cycle(const std::shared_ptr<Membership>& membership) {
   const auto on = [&](std::string_view event, void (*action)(Membership&)) {
@@ -142,9 +152,38 @@ void follow_life_cycle(const std::shared_ptr<Membership>& membership) {
     self.meet();
   });
   on(kEnvStopped, [](Membership& self) { self.leave(); });
-  on(kEnvAborted,
-     [](Membership& self) { self.abort("its Env was aborted, by an exception or by abort()"); });
+  on(kEnvAborted, [](Membership& self) { self.abort(kAborted); });
 }
+
+// Keeps an Env's groups until it ends, or until a new one finds that nothing uses them any more. So
+// they are left on a user's thread, where that may block.
+class Groups {
+ public:
+  explicit Groups(const Runtime& runtime) {
+    runtime.events()[kEnvStopped].listen({"", [this](const std::any&) { end_all(nullptr); }});
+    runtime.events()[kEnvAborted].listen({"", [this](const std::any&) { end_all(kAborted); }});
+  }
+
+  void add(const std::shared_ptr<Membership>& group) const {
+    const std::scoped_lock lock(mutex_);
+    std::erase_if(groups_, [](const std::shared_ptr<Membership>& each) {
+      if (each.use_count() > 1) return false;
+      each->leave();
+      return true;
+    });
+    groups_.push_back(group);
+  }
+
+ private:
+  void end_all(const char* cause) {
+    const std::scoped_lock lock(mutex_);
+    for (const auto& group : std::exchange(groups_, {}))
+      cause != nullptr ? group->abort(cause) : group->leave();
+  }
+
+  mutable std::mutex mutex_;
+  mutable std::vector<std::shared_ptr<Membership>> groups_;  // Guarded by mutex_.
+};
 
 }  // namespace
 
@@ -154,12 +193,13 @@ std::shared_ptr<Membership> detail::join_group(const Runtime& runtime,
   return joining(runtime, venue.get(), [&] {
     start_pulse(runtime, venue);
     StoreClient store(runtime.settings(), venue, members);
+    if (!members.empty()) check_order(store);
     check_backends(runtime, store);
     const Topology topology = survey(store);
     if (members.empty()) divide_processors(runtime, store);
     auto membership = std::make_shared<Membership>(runtime, open_backend(runtime, store, topology),
                                                    store, topology);
-    follow_life_cycle(membership);
+    members.empty() ? follow_life_cycle(membership) : attachment<Groups>(runtime).add(membership);
     return membership;
   });
 }

@@ -32,7 +32,8 @@ class DeviceTurn {
 
 std::unique_ptr<Channel> open_host(StoreClient& store, const Topology& topology) {
   // Its device outlives it, and the job's own Env does all the polling.
-  const Env cpu({.backend = "cpu", .device = 0, .threads = 1, .log_level = LogLevel::error});
+  const Env cpu(
+      {.backend = "cpu", .device = 0, .threads = 1, .log_level = LogLevel::error, .trace = ""});
   if (!tables_of(cpu).foreign_memory) {
     throw Error(ErrorCode::invalid_setting,
                 "the plugin named cpu is not Lockstep's own, which collectives need. See `lockstep "
@@ -54,7 +55,8 @@ Membership::Membership(const Runtime& runtime, std::unique_ptr<Channel> backend,
       host_(!backend_ || (on_stream_ && place_.world_size > 1) ? open_host(store, topology)
                                                                : nullptr),
       turn_(on_stream_ ? attachment<DeviceTurn>(runtime).get(runtime)
-                       : std::make_shared<const Buffer>(runtime.allocate(0))) {}
+                       : std::make_shared<const Buffer>(runtime.allocate(0))),
+      meetings_(topology.number << 32U) {}
 
 const Buffer& Membership::turn_with(std::vector<Buffer>& turns, int peer) {
   turns.resize(place_.world_size);
@@ -79,6 +81,8 @@ void Membership::submit(const lks_collective& collective, std::span<const Use> u
   if (!sends && !receives) uses_.push_back({turn_.get(), Access::order});
 
   Plan plan{shared_from_this(), collective, inputs, output};
+  if (kind != LKS_SEND && kind != LKS_RECEIVE && kind != LKS_SEND_RECEIVE)
+    plan.meeting = ++meetings_;
   plan.collective.struct_size = sizeof(lks_collective);
   const Route route = !backend_ ? Route::staged : host_ ? Route::supervised : Route::direct;
   detail::submit(runtime_, {name, Lane::communication, uses_, exchange_of(plan, route),

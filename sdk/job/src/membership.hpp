@@ -73,6 +73,7 @@ class Membership : public std::enable_shared_from_this<Membership> {
   std::vector<Buffer> send_turns_;  // By peer, made at first use.
   std::vector<Buffer> receive_turns_;
   std::vector<Use> uses_;
+  std::uint64_t meetings_;  // Numbers its collectives, apart from those of other communicators.
 
   std::atomic<bool> was_aborted_{false};
   std::mutex mutex_;

@@ -127,7 +127,8 @@ int Ballot::poll(int wish) {
                             .device = 0,
                             .threads = 1,
                             .timeout = runtime.settings().timeout.count(),
-                            .log_level = LogLevel::error});
+                            .log_level = LogLevel::error,
+                            .trace = ""});
     world_ = join(host_ ? *host_ : runtime);
     vote_ = empty(world_.runtime(), {}, Type::i32);
   }

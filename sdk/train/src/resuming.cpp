@@ -222,6 +222,7 @@ void Training::checkpoint_if_due(bool has_evaluated) {
     if (has_evaluated) keep_fallback();
     return;
   }
+  const TracedPhase phase(world.runtime(), "checkpoint");
   dispatcher.emit(TrainEvent::save_checkpoint);
   is_checkpoint_requested = false;
   fallback_.reset();

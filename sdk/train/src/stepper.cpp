@@ -4,6 +4,7 @@
 
 #include <lockstep/arithmetic.hpp>
 #include <lockstep/creation.hpp>
+#include <lockstep/detail/backend.hpp>
 
 #include "checks.hpp"
 #include "parameter_sets.hpp"
@@ -54,10 +55,12 @@ void Stepper::begin(const GlobalBatch& batch, std::int64_t step) {
 }
 
 Outputs Stepper::forward(const Shard& shard) const {
+  const TracedPhase phase(world_.runtime(), "forward");
   return detail::forward(model_, shard, Mode::train, step_, precision_);
 }
 
 void Stepper::backward(const Shard& shard, const Outputs& outputs) {
+  const TracedPhase phase(world_.runtime(), "backward");
   // How many samples an accumulation will have is not known yet. prepare_update corrects the guess.
   const double expected =
       accumulate_ == 1 ? static_cast<double>(samples_)
@@ -67,6 +70,7 @@ void Stepper::backward(const Shard& shard, const Outputs& outputs) {
 }
 
 Tensor Stepper::sum() {
+  const TracedPhase phase(world_.runtime(), "sum");
   std::vector<Tensor> held(terms_.size());
   for (const auto& [name, optimizer] : owners_) {
     for (std::size_t i = 0; i < held.size(); ++i) held[i] = terms_[i].of(name);

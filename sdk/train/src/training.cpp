@@ -64,6 +64,7 @@ void Training::fit() {
 }
 
 void Training::prepare() {
+  const TracedPhase phase(world.runtime(), "prepare");
   const CheckpointOptions& saving = options.checkpoints;
   check_agreement(world,
                   {{"seed", world.runtime().settings().seed},
@@ -89,6 +90,7 @@ void Training::prepare() {
 }
 
 Evaluation Training::evaluate(const Evaluator& evaluator, std::int64_t most_batches) const {
+  const TracedPhase phase(world.runtime(), "evaluate");
   return lockstep::evaluate(world, model, evaluator,
                             {options.shards, options.precision, most_batches});
 }
@@ -149,9 +151,11 @@ void Training::open_epoch() {
 }
 
 bool Training::run_batch() {
+  const TracedPhase step(world.runtime(), "step");
   if (!clock_start_) clock_start_ = Clock::now();
   dispatcher.emit(fetch_data_begin);
-  std::optional<GlobalBatch> batch = epoch_ ? epoch_->next() : std::nullopt;
+  std::optional<GlobalBatch> batch;
+  if (const TracedPhase phase(world.runtime(), "fetch"); epoch_) batch = epoch_->next();
   dispatcher.emit(fetch_data_end);
   if (!batch) return false;
 
@@ -199,6 +203,7 @@ void Training::compute_gradients(GlobalBatch& batch) {
 }
 
 void Training::update_parameters() {
+  const TracedPhase phase(world.runtime(), "update");
   const EventInfo::Parts parts{.optimizers = &stepper.optimizers};
   state.has_overflowed = !stepper.prepare_update();
   has_gradients = true;
@@ -275,6 +280,7 @@ void Training::end_stage() {
 }
 
 void Training::confer() {
+  const TracedPhase phase(world.runtime(), "confer");
   const bool suspends = store_ && (wishes_to_suspend || StopSignals::latest() != 0);
   const int granted = ballot_.poll(wishes_to_stop ? kStop : suspends ? kSuspend : kGoOn);
   if (granted == kStop) cursor_.is_stopped = true;

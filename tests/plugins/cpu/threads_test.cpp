@@ -1,7 +1,10 @@
 #include <omp.h>
 
+#include <csignal>
+
 #include <lockstep/detail/backend.hpp>
 
+#include "support/ranks.hpp"
 #include "support/values.hpp"
 
 namespace lockstep::test {
@@ -80,6 +83,19 @@ TEST(CpuThreads, ALargeProductIsOfferedToThePoolInPieces) {
   EXPECT_GE(pieces, 8);
   backend.stream_destroy(stream);
   backend.device_close(device);
+}
+
+TEST(CpuMatmul, GivesTheSameBitsInAStormOfSignals) {
+  const auto program = [] {
+    const Env env;
+    const Tensor a = uniform(env, {32, 784});
+    const Tensor b = uniform(env, {784, 256});
+    const std::vector<float> expected = matmul(a, b).to_vector();
+    std::signal(SIGALRM, [](int) {});
+    ualarm(100, 100);
+    for (int round = 0; round < 1000; ++round) ASSERT_TRUE(matmul(a, b).to_vector() == expected);
+  };
+  EXPECT_STATUS(in_new_process(program), 0);
 }
 
 }  // namespace

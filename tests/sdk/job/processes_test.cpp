@@ -115,6 +115,7 @@ INSTANTIATE_TEST_SUITE_P(By, Leaving, testing::Values("return", "exit", "throw")
 TEST_P(Leaving, WaitsForNobodyAndFailsThePeerAtOnce) {
   const auto rank = [] {
     std::signal(SIGTERM, SIG_IGN);
+    if (own_rank() == 1) std::atexit([] { _exit(1); });  // After the Env's end, as `return 1` is.
     const Env env;
     const Communicator world = join(env);
     if (world.rank() == 0) {
@@ -127,7 +128,7 @@ TEST_P(Leaving, WaitsForNobodyAndFailsThePeerAtOnce) {
     }
   };
   const Outcome outcome = on_ranks(2, rank);
-  EXPECT_STATUS(outcome, GetParam() == "return" ? 0 : 1);
+  EXPECT_STATUS(outcome, 1);
   EXPECT_TRUE(has_all(outcome.out, {"the peer has failed"}));
 }
 
@@ -148,6 +149,28 @@ TEST(Groups, NameARankThatDiesByItsPlaceInTheJob) {
   const Outcome outcome = on_ranks(3, rank);
   EXPECT_STATUS(outcome, 128 + SIGKILL);
   EXPECT_TRUE(has_all(outcome.out, {"\n2: ", "ranks 2, 1", "rank 0"}));
+}
+
+TEST(Groups, AreReleasedOnceUnusedAndMustBeListedAlike) {
+  const auto rank = [] {
+    Env env;
+    const Communicator world = join(env);
+    const auto descriptors = [] {
+      return std::distance(fs::directory_iterator("/proc/self/fd"), {});
+    };
+    const auto before = descriptors();
+    const Tensor x = ones(env, {1});
+    for (int count = 0; count < 20; ++count) {
+      world.group({1, 0}).all_reduce(x);
+      x.wait();
+    }
+    EXPECT_EQ(x.item(), 1 << 20);
+    EXPECT_LT(descriptors(), before + 10);
+    EXPECT_ERROR(world.group({world.rank(), 1 - world.rank()}), invalid_argument, "{0, 1}",
+                 "{1, 0}");
+    env.close();
+  };
+  EXPECT_STATUS(on_ranks(2, rank), 0);
 }
 
 TEST(Stall, EndsTheJobAndSaysWhatEachRankIsAt) {

@@ -10,11 +10,20 @@
 #include <thread>
 
 namespace sim {
+namespace {
+
+std::string own_folder() { return "/proc/" + std::to_string(getpid()) + "/fd/"; }
+
+}  // namespace
 
 std::string Fabric::create() {
   const int file = memfd_create("fabric", MFD_CLOEXEC);
   if (ftruncate(file, sizeof(Fabric)) != 0) throw std::runtime_error("cannot make a fabric");
-  return "/proc/" + std::to_string(getpid()) + "/fd/" + std::to_string(file);
+  return own_folder() + std::to_string(file);
+}
+
+void Fabric::unlink(const std::string& path) {
+  if (path.starts_with(own_folder())) close(std::stoi(path.substr(own_folder().size())));
 }
 
 Fabric* Fabric::attach(const char* path) {

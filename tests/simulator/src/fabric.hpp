@@ -25,6 +25,8 @@ class Fabric {
   // Makes one, and returns the path by which any process can attach it.
   [[nodiscard]] static std::string create();
   [[nodiscard]] static Fabric* attach(const char* path);
+  // Ends the path, if this process has made it.
+  static void unlink(const std::string& path);
 
   // Moves all at once, but those to or from one peer in order. Ends early if `aborted` is set.
   void move(int rank, bool as_messages, std::vector<Transfer> transfers,

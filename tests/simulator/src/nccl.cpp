@@ -51,6 +51,7 @@ struct Comm {
   const int rank;
   const int size;
   const int device;
+  const std::string path;
   std::atomic<bool> ended{false};
   std::atomic<int> running{0};
   bool has_connected = false;
@@ -200,7 +201,7 @@ int ncclCommInitRankConfig(void** comm, int size, UniqueId id, int rank, const v
   Fabric* fabric = Fabric::attach(id.path.data());
   if (fabric == nullptr) return kSystemError;
   fabric->devices.at(rank) = 1 + physical(current_device());
-  *comm = new Comm{fabric, rank, size, current_device()};
+  *comm = new Comm{fabric, rank, size, current_device(), id.path.data()};
   return kInProgress;
 }
 
@@ -228,6 +229,7 @@ int ncclCommDestroy(void* handle) {
   comm.check_alive();
   while (comm.running > 0) std::this_thread::sleep_for(std::chrono::milliseconds(1));
   comm.ended = true;
+  Fabric::unlink(comm.path);
   return kOk;
 }
 

@@ -147,7 +147,11 @@ Findings examine_devices(const DeviceList& before, const DeviceList& now,
 
 int test_device_here(const std::string& backend, int index) {
   try {
-    Env env({.backend = backend, .device = index, .threads = 1, .log_level = LogLevel::error});
+    Env env({.backend = backend,
+             .device = index,
+             .threads = 1,
+             .log_level = LogLevel::error,
+             .trace = ""});
     test_memory(env);
     test_arithmetic(env);
     env.close();

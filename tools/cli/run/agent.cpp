@@ -64,7 +64,9 @@ void Agent::end_ranks() {
   signal(SIGKILL);
   ranks_.clear();
   end_descendants();
-  if (relay_) relay_->finish();
+  if (relay_)
+    await_unless_stopped(std::async(std::launch::async, &Relay::finish, relay_.get()),
+                         std::chrono::seconds(1));
 }
 
 Json Agent::finish() {
@@ -78,7 +80,11 @@ Json Agent::finish() {
 }
 
 Json Agent::examine(const std::string& backend) {
-  const Findings findings = hardware_.examine(backend);
+  Findings findings;
+  const std::shared_future done =
+      std::async(std::launch::async, [&] { findings = hardware_.examine(backend); });
+  await_unless_stopped(done, std::chrono::milliseconds(250));
+  done.get();
   Json shown = Json::array();
   for (const Finding& finding : findings) {
     if (finding.status == Finding::Status::fault || finding.status == Finding::Status::note)
@@ -99,10 +105,11 @@ Json Agent::next_news(std::optional<Signals::Clock::time_point> deadline) {
             {"number", ending.number}};
   }
   if (std::exchange(may_have_orphans_, false))
-    reap_orphans(
-        [this](pid_t child) { return std::ranges::count(ranks_, child, &RankProcess::id) > 0; });
+    reap_orphans([this](pid_t child) {
+      return std::ranges::any_of(ranks_,
+                                 [=](const RankProcess& rank) { return rank.keeps(child); });
+    });
   const int number = signals_.next(deadline);
-  if (number == kOrphaned) throw Error(ErrorCode::failed, "the launcher was killed");
   may_have_orphans_ = number == SIGCHLD;
   if (number < 0) return {};
   if (number == SIGCHLD || number == SIGPIPE || number == kNews) return {{"is", "nothing"}};
@@ -113,8 +120,8 @@ bool Agent::is_any_running() const {
   return std::ranges::any_of(ranks_, [](const RankProcess& rank) { return !rank.ending(); });
 }
 
-void Agent::signal(int number) const {
-  for (const RankProcess& rank : ranks_) rank.signal(number);
+void Agent::signal(int number) {
+  for (RankProcess& rank : ranks_) rank.signal(number);
 }
 
 }  // namespace lockstep::cli

@@ -38,13 +38,12 @@ class Agent {
   // The reply, or null.
   Json obey(const Json& order);
 
-  // Null if the deadline has passed, and "nothing" if something else has ended the wait. Throws if
-  // the process that the user knows has died.
+  // Null if the deadline has passed, and "nothing" if something else has ended the wait.
   [[nodiscard]] Json next_news(std::optional<Signals::Clock::time_point> deadline);
 
   [[nodiscard]] bool has_ranks() const { return !ranks_.empty(); }
   [[nodiscard]] bool is_any_running() const;
-  void signal(int number) const;
+  void signal(int number);
 
  private:
   Json prepare();

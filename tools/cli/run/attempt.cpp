@@ -85,7 +85,7 @@ class Attempt {
       hosts_.announce(
           fmt::format("{}{}{}", verdict_, lines.empty() ? "" : ". Its last output:", lines));
     }
-    result_.status = status_.value_or(0);
+    result_.status = status_.value_or(has_stopped_ ? kStoppedStatus : 0);
     result_.backend = store_.backend();
     return result_;
   }
@@ -97,9 +97,16 @@ class Attempt {
     if (event.is("lost")) lose(event.host, event.news.at("why"));
     if (!event.is("ended")) return;
     const int rank = event.news.at("rank");
-    ranks_.at(rank).ending = {event.news.at("by_signal"), event.news.at("number")};
+    const Ending ending{event.news.at("by_signal"), event.news.at("number")};
+    ranks_.at(rank).ending = ending;
     store_.mark_ended(rank);
-    if (first_seen_ || !has_failed(rank)) return;
+    if (ending.status() == kStoppedStatus) {
+      has_stopped_ = true;
+      if (!stopping_) stop(0);  // The others are stopping too, and need only the time for it.
+    }
+    // After that, only a failure of a rank's own says that the job has not saved.
+    const bool is_aftermath = has_stopped_ && (has_killed_ || store_.culprit_of(rank));
+    if (first_seen_ || !has_failed(rank) || is_aftermath) return;
     first_seen_ = rank;
     judge_by_ = Clock::now() + kTimeForCulprit;
   }
@@ -118,11 +125,12 @@ class Attempt {
     result_.has_lost_host = true;
     status_ = status_.value_or(1);
     if (!stopping_) stop(SIGTERM);
+    if (kill_at_) kill_at_ = std::min(*kill_at_, Signals::after(kGraceAfterLoss));
   }
 
   [[nodiscard]] bool has_failed(int rank) const {
     const auto& ending = ranks_[rank].ending;
-    return ending && ending->failed();
+    return ending && ending->failed() && ending->status() != kStoppedStatus;
   }
 
   // Follows the blame from a rank that has failed to the one that failed first, and stops the rest.
@@ -136,15 +144,15 @@ class Attempt {
     if (culprit && !has_failed(*culprit)) {
       const bool running = !ranks_[*culprit].ending;
       if (running && Clock::now() < judge_by_) return;
-      reason = fmt::format(" because of rank {}, which {}", *culprit,
-                           running ? "is still running" : "had exited with status 0");
+      reason =
+          fmt::format(" because of rank {}, which {}", *culprit,
+                      running ? "is still running"
+                              : "had " + ranks_[*culprit].ending.value_or(Ending{}).describe());
     }
     const Ending ending = ranks_[rank].ending.value_or(Ending{});
     status_ = ending.status();
-    if (status_ == kStoppedStatus) {  // The others are stopping too, and need only the time for it.
-      if (!stopping_) stop(0);
-      return;
-    }
+    if (was_asked_to_save_ && ending.by_signal && ending.number == SIGUSR1)
+      result_.was_told_to_stop = true;
     if (stopping_ && ending.by_signal && ending.number == *stopping_) return;  // As it was told to.
     culprit_ = rank;
     verdict_ =
@@ -184,6 +192,7 @@ class Attempt {
       awake_since_ = Clock::now();
       send(is_paused_ ? SIGSTOP : SIGCONT);
     } else if (!ends_job(number)) {
+      was_asked_to_save_ = was_asked_to_save_ || number == SIGUSR1;
       hosts_.tell(host, {{"is", "signal"}, {"number", number}});
     } else {
       result_.was_told_to_stop = true;
@@ -206,6 +215,7 @@ class Attempt {
         hosts_.announce(fmt::format("killing rank {}, which has not stopped", rank));
     }
     kill_at_.reset();
+    has_killed_ = true;
     send(SIGKILL);
   }
 
@@ -231,6 +241,9 @@ class Attempt {
   std::optional<Clock::time_point> kill_at_;
   Clock::time_point awake_since_ = Clock::now();
   bool is_paused_ = false;
+  bool was_asked_to_save_ = false;
+  bool has_stopped_ = false;  // A rank has, on request.
+  bool has_killed_ = false;
   std::set<int> interrupted_;  // Hosts.
   AttemptResult result_;
 };

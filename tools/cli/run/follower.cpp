@@ -75,6 +75,8 @@ class Follower {
     const std::string what = message.at("is");
     if (message.contains("text")) say(message.at("text"));
     if (what == "say") return std::nullopt;
+    if (what == "exit" && !has_started_ && !message.contains("text"))
+      say("the job has ended without this host");
     if (what == "exit") return message.at("status").get<int>();
     if (what == "lost") {
       say(fmt::format("host 0 is lost, so the job ends here: {}",
@@ -90,7 +92,7 @@ class Follower {
   void stop_ranks() {
     agent_.signal(SIGTERM);
     agent_.signal(SIGCONT);
-    const auto deadline = Signals::after(options_.grace);
+    const auto deadline = Signals::after(std::min(options_.grace, kGraceAfterLoss));
     while (agent_.is_any_running() && Clock::now() < deadline &&
            ending_signal_in(agent_.next_news(deadline)) != SIGINT)
       continue;

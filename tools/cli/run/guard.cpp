@@ -17,7 +17,40 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// A number stays a child's own until its parent reaps it, so these are safe to signal.
+[[noreturn]] void give_up(int status) {
+  end_descendants();
+  _exit(status);
+}
+
+// Whatever the other threads are stuck in.
+void await_orphanhood() {
+  sigset_t only{};
+  sigemptyset(&only);
+  sigaddset(&only, kOrphaned);
+  while (sigwaitinfo(&only, nullptr) < 0) continue;
+  give_up(1);
+}
+
+[[noreturn]] void be_supervisor(const std::function<int(Signals&)>& supervise, Signals& signals,
+                                pid_t guard) {
+  setsid();
+  prctl(PR_SET_CHILD_SUBREAPER, 1);
+  prctl(PR_SET_PDEATHSIG, kOrphaned);
+  int status = 1;
+  try {
+    std::thread(await_orphanhood).detach();
+    if (getppid() == guard) status = supervise(signals);
+  } catch (const std::exception& error) {
+    say(error.what());
+    status = exit_status(error);
+  }
+  end_descendants();
+  await_unless_stopped(latest_said, std::chrono::seconds(1));
+  _exit(status);
+}
+
+}  // namespace
+
 std::vector<pid_t> children() {
   std::vector<pid_t> found;
   if (siginfo_t any{}; waitid(P_ALL, 0, &any, WEXITED | WNOHANG | WNOWAIT) != 0) return found;
@@ -32,30 +65,25 @@ std::vector<pid_t> children() {
   return found;
 }
 
-[[noreturn]] void be_supervisor(const std::function<int(Signals&)>& supervise, Signals& signals,
-                                pid_t guard) {
-  setsid();
-  prctl(PR_SET_CHILD_SUBREAPER, 1);
-  prctl(PR_SET_PDEATHSIG, kOrphaned);
-  int status = 1;
-  try {
-    if (getppid() == guard) status = supervise(signals);
-  } catch (const std::exception& error) {
-    say(error.what());
-    status = exit_status(error);
+void await_unless_stopped(const std::shared_future<void>& done,
+                          std::chrono::milliseconds patience) {
+  while (done.valid() && done.wait_for(patience) != std::future_status::ready) {
+    sigset_t pending{};
+    sigpending(&pending);
+    for (int number = 1; number < SIGRTMIN; ++number) {
+      if (ends_job(number) && sigismember(&pending, number) == 1) give_up(128 + number);
+    }
   }
-  end_descendants();
-  _exit(status);
 }
-
-}  // namespace
 
 void end_descendants() {
   // One that is stuck in a driver may outlast even SIGKILL.
   const auto deadline = Signals::Clock::now() + std::chrono::seconds(10);
   for (auto left = children(); !left.empty(); left = children()) {
-    if (Signals::Clock::now() > deadline)
-      return say("process " + std::to_string(left.front()) + " does not end, even when killed");
+    if (Signals::Clock::now() > deadline) {
+      std::fprintf(stderr, "lockstep: process %d does not end, even when killed\n", left.front());
+      return;
+    }
     for (const pid_t child : left) {
       if (waitpid(child, nullptr, WNOHANG) == 0) kill(child, SIGKILL);
     }

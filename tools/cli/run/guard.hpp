@@ -6,6 +6,8 @@
 #pragma once
 
 #include <functional>
+#include <future>
+#include <vector>
 
 #include "run/signals.hpp"
 
@@ -13,6 +15,13 @@ namespace lockstep::cli {
 
 // Runs `supervise` in the second process, and returns its status. No other thread may have started.
 [[nodiscard]] int run_guarded(const std::function<int(Signals&)>& supervise);
+
+// Waits for something that may take long, while no rank runs. After the patience, a signal to stop
+// ends the supervisor and all below it.
+void await_unless_stopped(const std::shared_future<void>& done, std::chrono::milliseconds patience);
+
+// A number stays a child's own until its parent reaps it, so these are safe to signal.
+[[nodiscard]] std::vector<pid_t> children();
 
 // Kills and reaps every child of this process, and so in turn every descendant.
 void end_descendants();

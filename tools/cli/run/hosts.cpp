@@ -74,6 +74,9 @@ std::map<int, Json> Hosts::ask(const std::map<int, Json>& orders) {
   if (orders.contains(0)) replies[0] = agent_.obey(orders.at(0));
   while (!awaited.empty()) {
     Event event = receive(std::nullopt);
+    if (event.is("signalled") && ends_job(event.news.at("number")) &&
+        orders.begin()->second.at("is") == "examine")
+      throw Error(ErrorCode::failed, "the job was stopped during the health check");
     if (event.is("reply") || event.is("lost")) awaited.erase(event.host);
     if (event.is("reply")) {
       replies[event.host] = std::move(event.news);

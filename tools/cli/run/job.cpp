@@ -97,7 +97,7 @@ class Job {
       if (result.status == 0 || result.status == kStoppedStatus || result.was_told_to_stop)
         return result.status;
 
-      const bool is_hardware = examine(counts, result.backend) || result.has_lost_host;
+      const bool is_hardware = examine(counts, result);
       if (options_.restart == RunOptions::Restart::never ||
           (options_.restart == RunOptions::Restart::hardware && !is_hardware))
         return result.status;
@@ -128,14 +128,19 @@ class Job {
     return counts;
   }
 
-  // Whether any host blames its hardware.
-  bool examine(const std::map<int, int>& counts, const std::string& backend) {
+  // Whether any host blames its hardware, or is lost.
+  bool examine(const std::map<int, int>& counts, const AttemptResult& result) {
     std::map<int, Json> orders;
     for (const auto& [host, count] : counts)
-      orders[host] = {{"is", "examine"}, {"backend", backend}};
+      orders[host] = {{"is", "examine"}, {"backend", result.backend}};
     bool is_faulty = false;
     std::string findings;
-    for (const auto& [host, reply] : hosts_.ask(orders)) {
+    const auto replies = hosts_.ask(orders);
+    for (const auto& [host, count] : counts) {
+      if (!replies.contains(host)) findings += fmt::format("\n  host {} is lost", host);
+    }
+    is_faulty = !findings.empty();
+    for (const auto& [host, reply] : replies) {
       is_faulty = is_faulty || reply.at("is_faulty").get<bool>();
       for (const std::string finding : reply.at("findings"))
         findings += options_.most_hosts > 1 ? fmt::format("\n  host {}: {}", host, finding)
@@ -143,7 +148,7 @@ class Job {
     }
     hosts_.announce(fmt::format("the health check has found {} hardware fault{}",
                                 is_faulty ? "a" : "no", findings));
-    return is_faulty;
+    return is_faulty || result.has_lost_host;
   }
 
   // By a signal that has come while no rank was there to get it. Other events are over and done

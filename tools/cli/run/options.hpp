@@ -2,7 +2,6 @@
 #pragma once
 
 #include <chrono>
-#include <cstdio>
 #include <filesystem>
 #include <optional>
 #include <string>
@@ -10,7 +9,13 @@
 
 #include <lockstep/detail/setup.hpp>
 
+#include "run/voice.hpp"
+
 namespace lockstep::cli {
+
+// Ranks that have lost a host cannot agree on a checkpoint, so a longer one would only delay the
+// restart.
+inline constexpr std::chrono::duration<double> kGraceAfterLoss{2};
 
 struct RunOptions {
   enum class Restart { hardware, always, never };
@@ -33,8 +38,5 @@ struct RunOptions {
   std::filesystem::path log_dir;
   std::vector<std::string> command;
 };
-
-// Not fmt::print, which would throw if nobody reads standard error any more.
-inline void say(const std::string& text) { std::fprintf(stderr, "lockstep: %s\n", text.c_str()); }
 
 }  // namespace lockstep::cli

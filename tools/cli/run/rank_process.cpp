@@ -15,6 +15,8 @@
 
 #include <lockstep/error.hpp>
 
+#include "run/guard.hpp"
+
 namespace lockstep::cli {
 namespace {
 
@@ -42,6 +44,13 @@ std::string beside_launcher(const std::string& program) {
   if (program.empty() || program.find('/') != std::string::npos) return {};
   std::error_code ignored;
   return std::filesystem::read_symlink("/proc/self/exe", ignored).replace_filename(program);
+}
+
+std::optional<Ending> ending_of(pid_t child) {
+  siginfo_t info{};
+  if (waitid(P_PID, child, &info, WEXITED | WNOHANG | WNOWAIT) != 0 || info.si_pid == 0)
+    return std::nullopt;
+  return Ending{info.si_code != CLD_EXITED, info.si_status};
 }
 
 // What the child could not do, each as an errno.
@@ -110,13 +119,26 @@ RankProcess::RankProcess(const Setup& setup) {
 }
 
 bool RankProcess::has_just_ended() {
-  siginfo_t info{};
-  if (ending_ || waitid(P_PID, id_, &info, WEXITED | WNOHANG | WNOWAIT) != 0 || info.si_pid == 0)
-    return false;
-  ending_ = {info.si_code != CLD_EXITED, info.si_status};
-  return true;
+  std::optional<Ending> own = ending_ ? std::nullopt : ending_of(id_);
+  if (own && own->by_signal && passed_on_.contains(own->number)) {
+    for (const pid_t child : children()) {
+      if (!keeps(child)) continue;
+      const auto heir = ending_of(child);
+      if (!heir) return false;
+      if (heir->status() == kStoppedStatus) own = heir;
+    }
+  }
+  if (own) ending_ = own;
+  return own.has_value();
 }
 
-void RankProcess::signal(int number) const { kill(-id_, number); }
+bool RankProcess::keeps(pid_t child) const {
+  return child == id_ || (!passed_on_.empty() && getpgid(child) == id_);
+}
+
+void RankProcess::signal(int number) {
+  if (ends_job(number) || number == SIGUSR1) passed_on_.insert(number);
+  kill(-id_, number);
+}
 
 }  // namespace lockstep::cli

@@ -6,6 +6,7 @@
 #include <csignal>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -47,16 +48,21 @@ class RankProcess {
 
   [[nodiscard]] pid_t id() const { return id_; }
 
-  // Looks without waiting. True the first time that the process is seen to have ended.
+  // Looks without waiting. True the first time that the rank is seen to have ended. If its process
+  // has died of a signal that was passed on, as a wrapper script does, that waits for its children.
   [[nodiscard]] bool has_just_ended();
   [[nodiscard]] const std::optional<Ending>& ending() const { return ending_; }
 
-  void signal(int number) const;
+  void signal(int number);
+
+  // Whether this child of the launcher must not be reaped yet.
+  [[nodiscard]] bool keeps(pid_t child) const;
 
  private:
   // The process is reaped only by end_descendants(), so until then this number cannot come to mean
   // another.
   pid_t id_ = -1;
+  std::set<int> passed_on_;
   std::optional<Ending> ending_;
   std::string warning_;
 };

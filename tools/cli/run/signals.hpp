@@ -40,6 +40,7 @@ class Signals {
         sigaddset(&taken_, number);
     }
     pthread_sigmask(SIG_BLOCK, &taken_, &original_);
+    sigdelset(&taken_, kOrphaned);  // That has a thread of its own.
   }
 
   [[nodiscard]] const sigset_t& original_mask() const { return original_; }

@@ -73,6 +73,22 @@ struct Activity {
 };
 [[nodiscard]] Activity activity_of(const Runtime& runtime);
 
+class Tracer;
+
+// Shows in the Env's trace, if it has one, for as long as it exists.
+class TracedPhase {
+ public:
+  TracedPhase(const Runtime& runtime, const char* name) noexcept;
+  TracedPhase(const TracedPhase&) = delete;
+  TracedPhase& operator=(const TracedPhase&) = delete;
+  ~TracedPhase();
+
+ private:
+  Tracer* tracer_;
+  const char* name_;
+  std::chrono::steady_clock::time_point start_;
+};
+
 // Where the Env's seed has come from.
 struct Seeding {
   std::optional<std::uint64_t> setting;  // Unless it was left at its default.

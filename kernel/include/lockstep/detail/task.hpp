@@ -56,6 +56,9 @@ class Task {
 
   // The instruction has failed, or will be skipped because one that it depends on has.
   virtual void fail(const InstructionError& /*error*/) noexcept {}
+
+  // For a trace: the same on all ranks that take part in one collective. Else 0.
+  [[nodiscard]] virtual std::uint64_t meeting() const noexcept { return 0; }
 };
 
 // A task of up to this size is built inside its node, and needs no allocation.

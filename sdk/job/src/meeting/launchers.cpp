@@ -53,9 +53,10 @@ std::string first_node(const std::string& list) {
 }  // namespace
 
 std::string job_identity(Launcher launcher, bool spans_hosts) {
+  // Not its count of restarts, which can differ between hosts. An earlier attempt's store turns
+  // later ranks away.
   if (launcher == Launcher::torchrun)
-    return values_of(
-        {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"});
+    return values_of({"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID"});
   if (launcher == Launcher::open_mpi)
     return values_of(
         {"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "OMPI_MCA_orte_precondition_transports"});

@@ -5,7 +5,7 @@
 
 namespace lockstep::detail {
 
-// The same for all ranks of one attempt of one job, and for no other job that could be in reach.
+// The same for all ranks of one job, and for no other job that could be in reach.
 [[nodiscard]] std::string job_identity(Launcher launcher, bool spans_hosts);
 
 // Where rank 0 listens for other hosts, unless `address` says so. Nothing under mpirun.

@@ -5,6 +5,7 @@
 #include <array>
 #include <chrono>
 #include <optional>
+#include <set>
 #include <thread>
 
 #include <lockstep/plugin/detail/own_descriptor.hpp>
@@ -146,8 +147,10 @@ bool StoreClient::join(std::string& obstacle) {
   obstacle = "it does not answer, or is still at an earlier program";
   std::string value = venue_->has_joined.test() ? "again" : "";
   try {
-    return connection_->ask(StoreVerb::join, venue_->place.rank,
-                            fmt::to_string(fmt::join(members_, " ")), value) == StoreVerb::done;
+    return connection_->ask(
+               StoreVerb::join, venue_->place.rank,
+               fmt::to_string(fmt::join(std::set(members_.begin(), members_.end()), " ")),
+               value) == StoreVerb::done;
   } catch (const plugin::Error&) {
     return false;
   }

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <map>
 
+#include "meeting/token.hpp"
+
 namespace lockstep::detail {
 namespace {
 
@@ -27,6 +29,8 @@ Topology survey(StoreClient& store) {
   const auto all = store.exchange(
       "host", fmt::format("{}{}", static_cast<int>(settings.transport), host_identity()));
   Topology topology;
+  if (settings.placement.rank == 0) store.put("number", random_word().substr(0, 8));
+  topology.number = std::stoull(store.get(0, "number"), nullptr, 16);
   std::map<std::string_view, int> firsts;
   for (int rank = 0; rank < std::ssize(all); ++rank) {
     if (all[rank][0] != all[0][0])

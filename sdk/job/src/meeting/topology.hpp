@@ -9,10 +9,10 @@
 
 namespace lockstep::detail {
 
-// As lks_group has them.
 struct Topology {
-  std::vector<std::int32_t> hosts;
+  std::vector<std::int32_t> hosts;  // As lks_group has these two.
   std::string address;
+  std::uint64_t number = 0;  // Of 32 bits, drawn for this join, and the same on all its ranks.
 };
 
 // Called by all ranks together.

@@ -114,6 +114,7 @@ void matmul(const Trial& trial) {
                                 {32, 10, 128},
                                 {67, 131, 19},
                                 {5, 7, 1100},
+                                {128, 128, 260},
                                 {290, 270, 130}}) {
     for (const int flips : {0, 1, 2, 3})
       multiply_matrices(trial, m, n, k, flips % 2 == 1, flips >= 2);

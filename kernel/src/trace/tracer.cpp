@@ -1,0 +1,188 @@
+#include "trace/tracer.hpp"
+
+#include <fmt/compile.h>
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+#include <atomic>
+
+#include "logger.hpp"
+
+namespace lockstep::detail {
+namespace {
+
+// A shorter one says only that the ranks are not perfectly in step.
+constexpr std::chrono::microseconds kShortestWait{2};
+
+// Numbers are shared by the Envs of a process, and those of processes that are one rank in turn
+// rarely meet.
+std::uint64_t next_number() {
+  static std::atomic<std::uint32_t> count = 0;
+  return (static_cast<std::uint64_t>(getpid()) << 30U) + count++;
+}
+
+std::string quoted(std::string_view text) {
+  const auto is_plain = [](char letter) {
+    return letter >= ' ' && letter <= '~' && letter != '"' && letter != '\\';
+  };
+  if (std::ranges::all_of(text, is_plain)) return std::string(1, '"').append(text).append(1, '"');
+  return nlohmann::json(text).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+}
+
+std::string microseconds(std::chrono::nanoseconds time) {
+  const std::int64_t count = std::max<std::int64_t>(time.count(), 0);
+  return fmt::format(FMT_COMPILE("{}.{:03}"), count / 1000, count % 1000);
+}
+
+}  // namespace
+
+Tracer::Tracer(const std::string& path, const Settings& settings)
+    : settings_(settings),
+      file_(TraceFile::at(path)),
+      origin_(Clock::now() - (std::chrono::system_clock::now().time_since_epoch() -
+                              std::chrono::nanoseconds(file_.origin()))) {
+  write(
+      'M', 0, origin_,
+      fmt::format(R"("name":"process_name","args":{{"name":"rank {}"}})", settings.placement.rank));
+}
+
+int Tracer::track(const std::string& name) {
+  const auto [entry, is_new] = tracks_.try_emplace(name);
+  if (!is_new) return entry->second;
+  static std::atomic<int> count = 0;
+  // Viewers take a thread's number to be unique among all processes.
+  entry->second = 1'000'000 + settings_.placement.rank * 1000 + count++ % 1000;
+  write('M', entry->second, origin_,
+        fmt::format(R"("name":"thread_name","args":{{"name":"{}"}})", name));
+  return entry->second;
+}
+
+int Tracer::track_of_this_thread() {
+  const auto [entry, is_new] = threads_.try_emplace(std::this_thread::get_id());
+  if (is_new)
+    entry->second =
+        track(gettid() == getpid() ? "main thread" : fmt::format("worker {}", threads_.size()));
+  return entry->second;
+}
+
+// Process 0 is no process to a viewer, so a rank's number is one more.
+void Tracer::write(char kind, int on_track, Time time, std::string_view rest) {
+  fmt::format_to(std::back_inserter(text_),
+                 FMT_COMPILE(",\n{{\"ph\":\"{}\",\"pid\":{},\"tid\":{},\"ts\":{},{}}}"), kind,
+                 settings_.placement.rank + 1, on_track, microseconds(time - origin_), rest);
+}
+
+void Tracer::write_span(int on_track, std::string_view category, std::string_view name, Time start,
+                        Time end, std::string_view more) {
+  write('X', on_track, start,
+        fmt::format(FMT_COMPILE(R"("dur":{},"cat":"{}","name":{}{})"), microseconds(end - start),
+                    category, quoted(name), more));
+}
+
+void Tracer::write_arrows(const Node& node, Place from_here, Time end) {
+  const auto end_of = [this](NodeId id) -> Place& { return ends_[id / kSlots % ends_.size()]; };
+  for (const NodeId cause : slots_[slot_of(node.id)].causes) {
+    const Place& from = end_of(cause);
+    if (from.id != cause) continue;
+    const std::string arrow =
+        fmt::format(FMT_COMPILE(R"("cat":"order","name":"after","id":{})"), next_number());
+    write('s', from.track, std::min(from.time, from_here.time), arrow);
+    write('f', from_here.track, from_here.time, arrow + R"(,"bp":"e")");
+  }
+  end_of(node.id) = {node.id, from_here.track,
+                     std::max(from_here.time, end - std::chrono::nanoseconds(2))};
+}
+
+void Tracer::note_causes(const Node& node) noexcept {
+  std::vector<NodeId>& causes = slots_[slot_of(node.id)].causes;
+  causes.clear();
+  for (const Binding& binding : node.bindings) {
+    const NodeId writer = binding.allocation->writer;
+    if (writer != 0 && binding.access != Access::write && binding.access != Access::order &&
+        std::ranges::count(causes, writer) == 0)
+      causes.push_back(writer);
+  }
+}
+
+void Tracer::note_step(const Node& node, Progress progress) noexcept {
+  Slot& slot = slots_[slot_of(node.id)];
+  if (slot.track == 0) {  // Collectives of different communicators may overlap.
+    const std::scoped_lock lock(mutex_);
+    const auto index = std::ranges::find(busy_collectives_, false) - busy_collectives_.begin();
+    busy_collectives_.resize(std::max<std::size_t>(busy_collectives_.size(), index + 1));
+    busy_collectives_[index] = true;
+    slot.track = 1 + static_cast<int>(index);
+  }
+  if (progress == Progress::waiting) {
+    slot.waiting_until = Clock::now();
+    if (slot.waiting_since == Time()) slot.waiting_since = slot.waiting_until;
+    return;
+  }
+  const Time since = std::exchange(slot.waiting_since, {});
+  if (since == Time() || slot.waiting_until - since < kShortestWait || node.asynchronous) return;
+  const std::scoped_lock lock(mutex_);
+  write_span(track(fmt::format("collectives {}", slot.track)), "wait", "waiting for peers", since,
+             slot.waiting_until);
+}
+
+void Tracer::note_end(const Node& node) noexcept {
+  constexpr std::array kStreams{"compute stream", "upload stream", "download stream",
+                                "communication stream"};
+  const Time end = Clock::now();
+  Slot& slot = slots_[slot_of(node.id)];
+  const int collective = std::exchange(slot.track, 0);
+  std::string more;
+  if (const std::uint64_t meeting = node.task->meeting())
+    more = fmt::format(R"(,"args":{{"meeting":"{:x}"}})", meeting);
+  if (node.failure)
+    more = fmt::format(R"(,"args":{{"error":{}}})", quoted(node.failure->error.what()));
+
+  const std::scoped_lock lock(mutex_);
+  Place place{node.id, 0, slot.start};
+  if (collective != 0) busy_collectives_[collective - 1] = false;
+  if (node.asynchronous) {  // A stream starts an instruction only once the one before has ended.
+    const auto stream = static_cast<std::size_t>(node.lane);
+    place.track = track(kStreams.at(stream));
+    place.time = std::max(slot.start, std::exchange(stream_ends_.at(stream), end));
+  } else {
+    place.track =
+        collective != 0 ? track(fmt::format("collectives {}", collective)) : track_of_this_thread();
+  }
+  write_span(place.track,
+             collective != 0     ? "collective"
+             : node.asynchronous ? "device"
+                                 : "instruction",
+             node.name, place.time, end, more);
+  write_arrows(node, place, end);
+  write_out(end - written_at_ > std::chrono::seconds(1));
+}
+
+void Tracer::note_phase(std::string_view name, Time start) noexcept {
+  const Time end = Clock::now();
+  const std::scoped_lock lock(mutex_);
+  write_span(track("trainer"), "phase", name, start, end);
+  write_out(false);
+}
+
+void Tracer::note_threads(int threads) noexcept {
+  const std::scoped_lock lock(mutex_);
+  write('M', 0, origin_, fmt::format(R"("name":"threads","args":{{"count":{}}})", threads));
+}
+
+void Tracer::flush() noexcept {
+  const std::scoped_lock lock(mutex_);
+  write_out(true);
+}
+
+void Tracer::write_out(bool is_due) {
+  constexpr std::size_t kPile = std::size_t{256} << 10U;
+  if (text_.empty() || (!is_due && text_.size() < kPile)) return;
+  if (const std::string obstacle = has_given_up_ ? "" : file_.append(text_); !obstacle.empty()) {
+    log(settings_, LogLevel::warning, "the trace ends here: " + obstacle);
+    has_given_up_ = true;
+  }
+  text_.clear();
+  written_at_ = Clock::now();
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,174 @@
+#include <nlohmann/json.hpp>
+
+#include <map>
+#include <set>
+#include <thread>
+
+#include "support/ranks.hpp"
+#include "support/values.hpp"
+#include "tools/jobs.hpp"
+
+namespace lockstep::test {
+namespace {
+
+using Json = nlohmann::json;
+using testing::IsSupersetOf;
+
+constexpr const char* kCommand = BUILD_FOLDER "/bin/lockstep";
+
+class Trace : public testing::Test {
+ protected:
+  // The spans, each with the name of its `track` and those of the spans that arrows come `from`.
+  [[nodiscard]] std::vector<Json> spans() const {
+    const Json events = Json::parse(read_file(path));
+    std::map<Json, Json> tracks;
+    std::vector<Json> found;
+    for (const Json& event : events) {
+      if (event.at("name") == "thread_name" && event.at("ph") == "M")
+        tracks[event["tid"]] = event["args"]["name"];
+      if (event.at("ph") == "X") found.emplace_back(event)["track"] = tracks.at(event["tid"]);
+    }
+    const auto around = [&](const Json& point) -> Json& {
+      const auto span = std::ranges::find_if(found.rbegin(), found.rend(), [&](const Json& each) {
+        return each["tid"] == point["tid"] && each["cat"] != "wait" && each["ts"] <= point["ts"] &&
+               point["ts"].get<double>() <= each["ts"].get<double>() + each["dur"].get<double>();
+      });
+      if (span == found.rend())
+        throw std::runtime_error("an arrow's end is in no span: " + point.dump());
+      return *span;
+    };
+    for (std::size_t i = 0; i < events.size() && found.size() < 100; ++i) {
+      if (events[i]["ph"] == "f")
+        around(events[i])["from"].push_back(around(events[i - 1])["name"]);
+    }
+    return found;
+  }
+
+  [[nodiscard]] std::set<std::string> names(const std::string& category) const {
+    std::set<std::string> found;
+    for (const Json& span : spans()) {
+      if (span["cat"] == category) found.insert(span["name"]);
+    }
+    return found;
+  }
+
+  [[nodiscard]] Json summary() const {
+    return Json::parse(run({kCommand, "trace", path, "--json", "--top", "99"}).out);
+  }
+
+  const TemporaryFolder folder;
+  const std::string path = folder / "trace.json";
+};
+
+TEST_F(Trace, ShowsInstructionsByNameWithArrowsAndErrors) {
+  const std::string odd = "a \"b\"\\\n{c} é";
+  {
+    Env env({.trace = path});
+    const Tensor x = ones(env, {4});
+    x.wait();  // An arrow also comes from what has completed.
+    const Tensor y = add(relu(x), x);
+    env.submit(odd + "\xff", updates<float>(y.buffer()),
+               [](auto) { throw std::runtime_error("no \"luck\""); });
+    EXPECT_THROW(env.close(), InstructionError);
+  }
+  std::map<std::string, Json> by_name;
+  for (const Json& span : spans()) by_name[span["name"]] = span;
+  EXPECT_EQ(by_name["relu"]["from"], Json::array({"fill"}));
+  EXPECT_EQ(by_name["add"]["from"], Json::array({"relu", "fill"}));
+  EXPECT_TRUE(has_all(by_name[odd + "\uFFFD"]["args"]["error"], {"no \"luck\""}));
+  EXPECT_TRUE(has_all(run({kCommand, "trace", path}).out, {R"(a \"b\"\\\n{c} é)", "idle"}));
+}
+
+TEST_F(Trace, PutsADevicesWorkOnItsStreams) {
+  {
+    const Env env(
+        {.backend = "simcuda", .plugin_path = BUILD_FOLDER "/tests/plugins", .trace = path});
+    EXPECT_EQ(relu(tensor(env, std::vector{2.0F})).to_vector().front(), 2);
+  }
+  std::set<std::string> seen;
+  for (const Json& span : spans())
+    seen.insert(span["name"].get<std::string>() + " on " + span["track"].get<std::string>());
+  EXPECT_THAT(seen, IsSupersetOf({"write on upload stream", "relu on compute stream",
+                                  "read on download stream"}));
+}
+
+TEST_F(Trace, NamesTheRankThatTheOthersWaitedFor) {
+  const auto rank = [] {
+    Env env;
+    const Communicator world = join(env);
+    const Tensor x = ones(env, {4});
+    for (int round = 0; round < 10; ++round) {
+      if (world.rank() == 1)
+        env.submit("dawdle", updates<float>(x.buffer()),
+                   [](auto) { std::this_thread::sleep_for(std::chrono::milliseconds(100)); });
+      world.all_reduce(x);
+    }
+    env.close();
+  };
+  EXPECT_STATUS(on_ranks(3, rank, {{"LOCKSTEP_TRACE", path}, {"LOCKSTEP_THREADS", "1"}}), 0);
+  const Json report = summary();
+  EXPECT_EQ(report["awaited_rank"], 1);
+  EXPECT_EQ(report["operations"][0]["name"], "all_reduce");
+  EXPECT_EQ(report["operations"][0]["calls"], 30);
+  EXPECT_GT(report["ranks"][0]["waited_seconds"], report["ranks"][1]["waited_seconds"]);
+  EXPECT_GT(report["ranks"][2]["idle"], report["ranks"][1]["idle"]);
+  EXPECT_TRUE(has_all(run({kCommand, "trace", path}).out, {"waited most for rank 1"}));
+}
+
+TEST_F(Trace, OfATrainerHasItsPhasesAndChangesNoBit) {
+  const auto train = [&](int ranks, const std::string& trace) {
+    EXPECT_STATUS(run(launch(ranks, {"lockstep-fashion", "--epochs", "1", "--train-limit", "500",
+                                     "--test-limit", "100", "--output", folder / "model",
+                                     "--checkpoint-dir", folder / std::to_string(ranks)}),
+                      {{"LOCKSTEP_TRACE", trace}}),
+                  0);
+    return read_file(folder / "model");
+  };
+  const std::string untraced = train(1, "");
+  EXPECT_FALSE(std::filesystem::exists(path));
+  train(3, path);
+  EXPECT_TRUE(train(2, path) == untraced);
+  EXPECT_EQ(summary()["ranks"].size(), 2);  // A new job starts the file anew.
+  EXPECT_THAT(names("phase"), IsSupersetOf({"step", "fetch", "forward", "backward", "sum", "update",
+                                            "evaluate", "checkpoint"}));
+}
+
+TEST_F(Trace, IsWholeAndUpToDateWhileTheJobRuns) {
+  const Env env({.trace = path});
+  for (int count = 0; count < 20'000; ++count) env.submit("step", [] {});
+  env.wait();
+  EXPECT_GT(spans().size(), 15'000);  // So they have not piled up in memory.
+}
+
+TEST_F(Trace, NeverReplacesAnotherFileAndABadOneIsNamed) {
+  write_file(path, "[1, 2]");
+  EXPECT_ERROR(Env({.trace = path}), invalid_setting, path, "no trace");
+  EXPECT_EQ(read_file(path), "[1, 2]");
+  EXPECT_ERROR(Env({.trace = folder / "no/trace"}), invalid_setting, "no/trace", "No such file");
+  EXPECT_TRUE(has_all(run({kCommand, "trace", path}).err, {path, "no trace"}));
+  EXPECT_STATUS(run({kCommand, "trace", folder / "none"}), 2);
+}
+
+TEST(Bench, PrintsTheLinesOfItsPeers) {
+  const auto first_words = [](const Outcome& outcome, int count) {
+    EXPECT_STATUS(outcome, 0);
+    std::string all;
+    for (const std::string& line : lines_of(outcome.out)) {
+      std::istringstream words(line);
+      std::string word;
+      for (int i = 0; i < count && words >> word; ++i) all += word + " ";
+      double time = 0;
+      EXPECT_TRUE(words >> time && time > 0) << line;
+    }
+    return all;
+  };
+  EXPECT_EQ(first_words(run({kCommand, "bench", "tasks", "--count", "3000"}), 2),
+            "chain 0 chain 700 fan 0 fan 700 stencil 0 stencil 700 ");
+  EXPECT_EQ(first_words(run(launch(3, {kCommand, "bench", "all-reduce"})), 1),
+            "8 1024 65536 1048576 67108864 ");
+  EXPECT_TRUE(
+      has_all(first_words(run({kCommand, "bench", "ops"}), 2), {"matmul 2048x2048x2048", "sum"}));
+}
+
+}  // namespace
+}  // namespace lockstep::test

@@ -1,0 +1,197 @@
+"""Each benchmark: one round of it and of its peers, and the targets for the medians."""
+
+import json
+import os
+import re
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from programs import BUILD, HERE, PEERS, Command, launch, run
+
+DATA = Path("/usr/share/datasets/fashion-mnist")
+LOCKSTEP = BUILD / "bin/lockstep"
+WORKLOADS = BUILD / "tools/benchmarks/workloads"
+
+Samples = Iterator[tuple[str, float]]
+
+
+@dataclass
+class Row:
+    """Two costs, by the names of their samples. The peer's is its lowest, or else a fixed limit."""
+
+    title: str
+    unit: str
+    own: str
+    peer: str
+    against: list[str] | float
+    target: float | None  # The least that the peer's cost divided by Lockstep's should be.
+
+
+def tasks() -> Samples:
+    programs: dict[str, Command] = {
+        "lockstep": [LOCKSTEP, "bench", "tasks"],
+        "taskflow": [PEERS / "taskflow"],
+        "serial": [PEERS / "serial"],
+    }
+    for name, command in programs.items():
+        for graph, work, cost in run(command).rows():
+            yield f"{name} {graph} {work}", float(cost)
+
+
+def all_reduce() -> Samples:
+    programs: dict[str, Command] = {
+        "lockstep": launch(2, LOCKSTEP, "bench", "all-reduce"),
+        "mpi": ["mpirun.openmpi", "--allow-run-as-root", "-n", "2", PEERS / "all_reduce_mpi"],
+    }
+    for name, command in programs.items():
+        for size, cost in run(command).rows():
+            yield f"{name} {size}", float(cost)
+
+
+def training(network: str, ours: Command, theirs: Command) -> Samples:
+    """A run's first epoch includes one-off work on both sides, and is left out."""
+    python = PEERS / "conda/bin/python"
+    torchrun = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--nproc-per-node=2"]
+    for ranks, threads in [(2, 1), (1, 2), (1, 1)]:
+        job: Command = [HERE / "peers/train_torch.py", "--data", DATA, *theirs]
+        result = run(
+            [python, *(torchrun if ranks > 1 else []), *job],
+            {"OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": "lo"},
+        )
+        for seconds in re.findall(r"^epoch \d+ ([\d.]+) s", result.output, re.MULTILINE)[1:]:
+            yield f"pytorch {network} {ranks}x{threads}", float(seconds)
+        yield f"pytorch {network} memory {ranks}x{threads}", result.peak_mib
+        if ranks * threads == 1:
+            continue
+        result = run(launch(ranks, *ours), {"LOCKSTEP_THREADS": str(threads)})
+        summary = json.loads(result.output.splitlines()[-1])
+        if summary["accuracy"] < 0.83:
+            raise SystemExit(f"the {network} job reached an accuracy of only {summary['accuracy']}")
+        for seconds in summary["epoch_seconds"][1:]:
+            yield f"lockstep {network} {ranks}x{threads}", seconds
+        yield f"lockstep {network} memory {ranks}x{threads}", result.peak_mib
+
+
+def reference() -> Samples:
+    return training("reference", [BUILD / "bin/lockstep-fashion", "--progress", "json"], [])
+
+
+def wide() -> Samples:
+    return training("wide", [WORKLOADS, "wide", DATA], ["--wide", "--epochs", "2"])
+
+
+def matmul() -> Samples:
+    for _, size, microseconds, *_ in run([LOCKSTEP, "bench", "ops"]).rows():
+        if size == "2048x2048x2048":
+            yield "lockstep matmul", float(microseconds) / 1e3
+    yield "onednn matmul", 2 * 2048**3 / float(run([PEERS / "matmul_onednn"]).output) / 1e6
+
+
+def start() -> Samples:
+    programs = {"lockstep": BUILD / "tools/benchmarks/start_env", "empty": PEERS / "empty"}
+    for _ in range(40):
+        for name, program in programs.items():
+            begin = time.perf_counter()
+            if os.waitpid(os.posix_spawn(program, (program,), {"LANG": "C"}), 0)[1] != 0:
+                raise SystemExit(f"{program} has failed")
+            yield f"{name} start", (time.perf_counter() - begin) * 1e3
+
+
+def idle() -> Samples:
+    for ranks in [1, 2]:
+        yield f"idle {ranks}", 100 * float(run(launch(ranks, WORKLOADS, "idle")).output)
+
+
+def length() -> Samples:
+    for count in [10**6, 10**7]:
+        runs = [run([WORKLOADS, "instructions", str(count)]) for _ in range(10**7 // count)]
+        yield f"cost {count}", statistics.mean(float(each.rows()[0][0]) for each in runs)
+        yield f"memory {count}", max(float(each.rows()[0][1]) / 1024 for each in runs)
+
+
+def epochs(network: str, title: str, target: float | None) -> list[Row]:
+    best = [f"pytorch {network} {layout}" for layout in ["2x1", "1x2", "1x1"]]
+    return [
+        Row(f"{title}, {name}", "s", f"lockstep {network} {layout}", "PyTorch's best", best, target)
+        for layout, name in [("2x1", "2 ranks"), ("1x2", "2 threads")]
+    ]
+
+
+def graphs(title: str, work: int, peer: str, targets: list[float]) -> list[Row]:
+    return [
+        Row(
+            f"{title}, {graph}",
+            "ns",
+            f"lockstep {graph} {work}",
+            peer,
+            [f"{peer.lower()} {graph} {work}"],
+            target,
+        )
+        for graph, target in zip(["chain", "fan", "stencil"], targets, strict=True)
+    ]
+
+
+SIZES = [
+    ("8 B", 8, 1 / 1.5),
+    ("1 KiB", 2**10, 1),
+    ("64 KiB", 2**16, 1.5),
+    ("1 MiB", 2**20, 1.5),
+    ("64 MiB", 2**26, 1.5),
+]
+
+BENCHMARKS: dict[Callable[[], Samples], list[Row]] = {
+    tasks: graphs("Empty tasks", 0, "Taskflow", [3, 3, 2])
+    + graphs("Tasks of 1 µs", 700, "Serial", [1 / 1.15, 1.5, 1.5]),
+    all_reduce: [
+        Row(f"All-reduce, {name}", "µs", f"lockstep {size}", "Open MPI", [f"mpi {size}"], target)
+        for name, size, target in SIZES
+    ],
+    reference: [
+        *epochs("reference", "Reference epoch", 3),
+        Row(
+            "Reference job, a rank's memory",
+            "MiB",
+            "lockstep reference memory 1x2",
+            "PyTorch",
+            ["pytorch reference memory 1x1", "pytorch reference memory 1x2"],
+            2,
+        ),
+    ],
+    wide: epochs("wide", "Wide epoch", None),
+    matmul: [Row("Matmul, 2048²", "ms", "lockstep matmul", "oneDNN", ["onednn matmul"], 0.9)],
+    start: [
+        Row(
+            "Starting and closing an Env",
+            "ms",
+            "lockstep start",
+            "Empty program",
+            ["empty start"],
+            1 / 20,
+        )
+    ],
+    idle: [
+        Row("An idle Env", "% of a core", "idle 1", "Limit", 1, 1),
+        Row("Waiting for a slow peer", "% of a core", "idle 2", "Limit", 1, 1),
+    ],
+    length: [
+        Row(
+            "10 million instructions, each",
+            "ns",
+            f"cost {10**7}",
+            "1 million",
+            [f"cost {10**6}"],
+            1 / 1.1,
+        ),
+        Row(
+            "10 million instructions, memory",
+            "MiB",
+            f"memory {10**7}",
+            "1 million",
+            [f"memory {10**6}"],
+            1 / 1.1,
+        ),
+    ],
+}

@@ -1,0 +1,2 @@
+// What any C++ program costs.
+int main() {}

@@ -1,0 +1,84 @@
+// Single operations, each awaited.
+#include <fmt/core.h>
+
+#include <cmath>
+#include <functional>
+
+#include <lockstep/arithmetic.hpp>
+#include <lockstep/creation.hpp>
+#include <lockstep/env.hpp>
+#include <lockstep/learning.hpp>
+
+#include "bench/benchmarks.hpp"
+
+namespace lockstep::bench {
+namespace {
+
+struct Case {
+  std::string name;
+  std::string size;
+  double amount;  // Of the unit's thousand millions.
+  const char* unit;
+  std::function<Tensor()> run;
+  std::function<double(std::int64_t)> expected;  // Of an element.
+};
+
+void measure(const Case& each) {
+  constexpr int kSamples = 997;
+  const std::vector<float> result = each.run().to_vector();
+  for (std::int64_t i = std::ssize(result) - 1; i >= 0; i -= std::ssize(result) / kSamples + 1) {
+    const double expected = each.expected(i);
+    if (!(std::abs(result[i] - expected) <= 2e-3 * std::max(std::abs(expected), 1.0)))
+      throw Error(ErrorCode::failed, fmt::format("element {} of {} is {}, and not {}", i, each.name,
+                                                 result[i], expected));
+  }
+  std::vector<double> times;
+  for (double total = 0; times.size() < 7 || (total < 0.2 && times.size() < 1000);
+       total += times.back())
+    times.push_back(seconds_of([&] { each.run().wait(); }));
+  const double seconds = median(times);
+  fmt::print("{} {} {:.1f} {:.1f} {}\n", each.name, each.size, seconds * 1e6,
+             each.amount / seconds / 1e9, each.unit);
+}
+
+void measure_matmul(const Env& env, std::int64_t m, std::int64_t n, std::int64_t k) {
+  const Tensor a = uniform(env, {m, k});
+  const Tensor b = uniform(env, {k, n});
+  const Tensor c = empty(env, {m, n});
+  const auto expected = [=, left = a.to_vector(), right = b.to_vector()](std::int64_t i) {
+    double sum = 0;
+    for (std::int64_t j = 0; j < k; ++j) sum += double{left[i / n * k + j]} * right[j * n + i % n];
+    return sum;
+  };
+  measure({"matmul", fmt::format("{}x{}x{}", m, n, k), 2.0 * static_cast<double>(m * n * k),
+           "GFLOP/s", [&] { return matmul(a, b, Transpose::none, into(c)); }, expected});
+}
+
+}  // namespace
+
+void operations() {
+  Env env;
+  measure_matmul(env, 32, 256, 784);
+  measure_matmul(env, 512, 512, 512);
+  measure_matmul(env, 2048, 2048, 2048);
+
+  constexpr std::int64_t kEdge = 2048;
+  constexpr double kBytes = 4.0 * kEdge * kEdge;
+  const std::string size = fmt::format("{0}x{0}", kEdge);
+  const Tensor a = uniform(env, {kEdge, kEdge}, -1, 1);
+  const Tensor y = empty(env, a.shape());
+  const std::vector<float> values = a.to_vector();
+  measure({"add", size, 2 * kBytes, "GB/s", [&] { return add(a, a, into(y)); },
+           [&](std::int64_t i) { return 2 * values[i]; }});
+  measure({"relu", size, 2 * kBytes, "GB/s", [&] { return relu(a, into(y)); },
+           [&](std::int64_t i) { return std::max(values[i], 0.0F); }});
+  measure({"sum", size, kBytes, "GB/s", [&] { return sum(a, 0); },
+           [&](std::int64_t column) {
+             double total = 0;
+             for (std::int64_t row = 0; row < kEdge; ++row) total += values[row * kEdge + column];
+             return total;
+           }});
+  env.close();
+}
+
+}  // namespace lockstep::bench
