@@ -35,8 +35,9 @@ TEST(Heat, MatchesTheExactAnswerWithTheSameBitsOnAnyRanksAndAcrossKills) {
 }
 
 TEST(Soak, AShortRunFindsNoHangOrphanOrLeftoverFile) {
-  const Outcome outcome = run({NUMPY_PYTHON, SOURCE_FOLDER "/tools/soak.py", "--jobs", "16",
-                               "--programs", BUILD_FOLDER "/bin"});
+  const std::string script = SOURCE_FOLDER "/tools/soak.py";
+  const std::string programs = BUILD_FOLDER "/bin";
+  const Outcome outcome = run({NUMPY_PYTHON, script, "--jobs", "16", "--programs", programs});
   EXPECT_STATUS(outcome, 0);
   EXPECT_TRUE(has_all(outcome.out, {"16 jobs", "-9: the launcher is killed"}));
 }

@@ -35,10 +35,10 @@ class Launchers : public testing::Test {
   Outcome run_all(const Network& network, const Command& command,
                   const std::vector<std::pair<int, Variables>>& tasks) const {
     std::deque<Process> processes;
-    for (auto task = tasks.rbegin(); task != tasks.rend(); ++task) {
-      Variables variables = task->second;
+    for (std::size_t i = tasks.size(); i-- > 0;) {
+      auto [host, variables] = tasks[i];
       variables["HOME"] = folder.path();
-      processes.emplace_front(network.beside(task->first, command), variables);
+      processes.emplace_front(network.beside(host, command), variables);
     }
     const Outcome first = processes.front().wait();
     for (std::size_t i = 1; i < processes.size(); ++i)
@@ -90,9 +90,10 @@ TEST_F(Launchers, AnMpiProgramHandsOverItsRanks) {
   const Network network(2);
   for (const char* hosts : {"10.9.0.1:4", "10.9.0.1:2,10.9.0.2:2"}) {
     const Outcome outcome =
-        run(network.beside(0, open_mpi + Command{"--mca", "plm_rsh_agent", remote_shell(network),
-                                                 "--mca", "btl", "tcp,self", "-H", hosts, "-n", "4",
-                                                 BUILD_FOLDER "/tests/mpi_program"}));
+        run(network.beside(0, open_mpi +
+                                  Command{"--mca", "plm_rsh_agent", remote_shell(network), "--mca",
+                                          "btl", "tcp,self", "-H", hosts, "-n", "4"} +
+                                  Command{BUILD_FOLDER "/tests/mpi_program"}));
     EXPECT_STATUS(outcome, 0);
     EXPECT_THAT(lines_of(outcome.out),
                 UnorderedElementsAre("0 is 1: 2", "1 is 1: 4", "2 is 0: 2", "3 is 0: 4"));

@@ -39,8 +39,9 @@ Network::Network(int hosts) {
     configure(hub, "ip link add name port" + number +
                        " up master switch type veth peer name net0 netns " +
                        std::to_string(holder.id()));
-    configure(holder, "ip link set lo up; ip link set net0 up; ip address add 10.9.0." + number +
-                          "/24 dev net0; hostname host" + number);
+    configure(holder, ("ip link set lo up; ip link set net0 up; ip address add 10.9.0." + number)
+                          .append("/24 dev net0; hostname host")
+                          .append(number));
   }
 }
 

@@ -21,7 +21,8 @@ std::uint64_t next_number() {
   return (static_cast<std::uint64_t>(getpid()) << 30U) + count++;
 }
 
-std::string quoted(std::string_view text) {
+// NOLINTNEXTLINE(bugprone-exception-escape): `replace` keeps it from throwing on bad UTF-8.
+std::string quoted(std::string_view text) noexcept {
   const auto is_plain = [](char letter) {
     return letter >= ' ' && letter <= '~' && letter != '"' && letter != '\\';
   };

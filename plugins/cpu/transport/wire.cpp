@@ -37,12 +37,13 @@ struct Prefix {
 };
 
 struct Frame {
+  using Bytes = std::byte[];  // NOLINT(modernize-avoid-c-arrays): its pages stay untouched.
+
   Frame(transport::Context& context, std::size_t size)
-      : bytes(std::make_unique_for_overwrite<std::byte[]>(
-            sizeof(Prefix) + size)),  // NOLINT(modernize-avoid-c-arrays): its pages stay untouched.
+      : bytes(std::make_unique_for_overwrite<Bytes>(sizeof(Prefix) + size)),
         buffer(context.createUnboundBuffer(bytes.get(), sizeof(Prefix) + size)) {}
 
-  std::unique_ptr<std::byte[]> bytes;  // NOLINT(modernize-avoid-c-arrays): likewise.
+  std::unique_ptr<Bytes> bytes;
   std::unique_ptr<transport::UnboundBuffer> buffer;
 };
 

@@ -33,9 +33,9 @@ void measure(const Case& each) {
                                                  result[i], expected));
   }
   std::vector<double> times;
-  for (double total = 0; times.size() < 7 || (total < 0.2 && times.size() < 1000);
-       total += times.back())
-    times.push_back(seconds_of([&] { each.run().wait(); }));
+  double total = 0;
+  while (times.size() < 7 || (total < 0.2 && times.size() < 1000))
+    total += times.emplace_back(seconds_of([&] { each.run().wait(); }));
   const double seconds = median(times);
   fmt::print("{} {} {:.1f} {:.1f} {}\n", each.name, each.size, seconds * 1e6,
              each.amount / seconds / 1e9, each.unit);

@@ -97,9 +97,9 @@ Finding judge_health(const DeviceRecord* before, const DeviceRecord& now) {
 
 }  // namespace
 
-DeviceList list_devices(std::string backend) {
+DeviceList list_devices(const std::string& backend) {
   const detail::Choice choice = detail::chosen_backend();
-  DeviceList list{backend.empty() ? choice.backend : std::move(backend), {}, "", choice.device};
+  DeviceList list{backend.empty() ? choice.backend : backend, {}, "", choice.device};
   if (list.backend == "cpu") {  // Every job starts with this, and a probe would say no more.
     list.devices.push_back({0, "cpu:0", false, {}, {}, {}, "the backend reports none"});
     return list;

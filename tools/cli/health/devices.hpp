@@ -28,7 +28,7 @@ struct DeviceList {
 };
 
 // Of the backend that the settings choose, unless one is named. It opens no device.
-[[nodiscard]] DeviceList list_devices(std::string backend = "");
+[[nodiscard]] DeviceList list_devices(const std::string& backend = "");
 
 // Judges those that `used` names, by what has changed between the lists, and tests each.
 [[nodiscard]] Findings examine_devices(const DeviceList& before, const DeviceList& now,

@@ -136,7 +136,7 @@ class Door::Service {
 
   // Says something, and then hears exactly so many bytes.
   template <class Next>
-  void converse(const CallerPtr& caller, std::string say, std::size_t hear, Next next) {
+  void converse(const CallerPtr& caller, std::string say, std::size_t hear, const Next& next) {
     caller->said = std::move(say);
     caller->heard.resize(hear);
     asio::async_write(caller->socket, asio::buffer(caller->said), [=, this](Failure, std::size_t) {

@@ -84,7 +84,7 @@ std::vector<std::string> gather(const Peers& peers, std::string own, std::size_t
   texts.reserve(peers.size);
   for (int rank = 0; rank < peers.size; ++rank)
     texts.emplace_back(all.substr(rank * size, size).c_str());
-  if (texts[peers.rank] != own.c_str())
+  if (texts[peers.rank] != own.substr(0, own.find('\0')))
     throw Error(ErrorCode::invalid_argument,
                 "the all-gather function has not put this rank's bytes in its place");
   return texts;
