@@ -28,7 +28,9 @@ function(lockstep_tests name)
   cmake_parse_arguments(PARSE_ARGV 1 given "" "" "SOURCES;LIBRARIES;NEEDS")
   add_executable(${name}_tests ${given_SOURCES})
   target_link_libraries(${name}_tests PRIVATE test_support ${given_LIBRARIES})
-  set_target_properties(${name}_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+  # As one file, since the compiler and the linter spend most of their time on GoogleTest's headers.
+  set_target_properties(${name}_tests PROPERTIES
+    RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   if(given_NEEDS)
     add_dependencies(${name}_tests ${given_NEEDS})
   endif()
