@@ -54,10 +54,10 @@ struct Allocation {
   std::array<std::byte, 64> padding{};  // Keeps the two sides on different cache lines.
 
   // The executors' side. Dependencies order all access but to balance.
-  std::atomic<std::uint64_t> balance{kHandleWeight};
   FailureMarks marks{};
   Tickets written{};  // On an asynchronous device: the last writer, and the readers since.
   Tickets read{};
+  std::atomic<std::uint64_t> balance{kHandleWeight};  // A cache line away from the marks.
 };
 
 // Ends one use of an allocation, and frees it if that was the last and no handle is left.

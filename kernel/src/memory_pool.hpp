@@ -15,6 +15,7 @@
 
 #include "allocation.hpp"
 #include "device.hpp"
+#include "scheduler/backoff.hpp"
 
 namespace lockstep::detail {
 
@@ -67,7 +68,7 @@ class MemoryPool {
   std::atomic<std::size_t> held_bytes_{0};
   const std::shared_ptr<std::atomic<int>> running_deleters_ = std::make_shared<std::atomic<int>>(0);
 
-  std::mutex mutex_;  // Guards the rest.
+  SpinLock mutex_;  // Guards the rest.
   std::array<std::unordered_map<std::size_t, std::vector<Block>>, 2>
       cache_;        // By kind and capacity.
   Extents extents_;  // Every address range that is known, to refuse a second wrap.

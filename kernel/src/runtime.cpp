@@ -19,10 +19,7 @@ bool needs_staging(const Runtime& runtime, const Instruction& instruction) {
 
 void wait_for(const Runtime& runtime, const Buffer& buffer, bool selective) {
   check_owner(runtime, "wait", buffer);
-  const Use use{&buffer, Access::read};
-  auto nothing = [](const Context& /*context*/) {};
-  Internals::core(runtime).scheduler.await({"wait", Lane::host, {&use, 1}, task_of(nothing)},
-                                           selective);
+  Internals::core(runtime).scheduler.wait(buffer, selective);
 }
 
 }  // namespace

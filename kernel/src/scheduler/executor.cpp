@@ -28,6 +28,7 @@ void Executor::publish_any(Node* node) noexcept {
 Node* Executor::run(Node& node) noexcept {
   const InsideInstruction inside;
   if (node.asynchronous) return issue(node);
+  node.prefetch_for_completion();
   static_cast<void>(step(node, true, nullptr));
   node.mark_outputs();
   return complete(node);
@@ -148,9 +149,10 @@ bool Executor::poll() noexcept {
   if (!lock) return false;
   const InsideInstruction inside;
   while (std::cmp_less(exchanges_.size(), exchange_count_.load())) {
-    const auto slot = ready_exchanges_.take(0);
+    const auto slot = ready_exchanges_.take(exchange_cursor_);
     if (!slot) break;
-    exchanges_.push_back({&window_.at(*slot)});
+    exchange_cursor_ = *slot;
+    exchanges_.emplace_back().node = &window_.at(*slot);
   }
   bool moved = false;
   for (auto exchange = exchanges_.begin(); exchange != exchanges_.end();) {

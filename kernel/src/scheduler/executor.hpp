@@ -56,6 +56,7 @@ class Executor {
 
   // While set, nodes are skipped and fail with this error. An asynchronous device is given up.
   void drop_pending(const std::exception_ptr& error) noexcept;
+  [[nodiscard]] bool is_dropping() const noexcept { return dropping_; }
   void stop_dropping() noexcept { dropping_ = false; }
 
   [[nodiscard]] FailureLog& failures() noexcept { return failures_; }
@@ -63,7 +64,7 @@ class Executor {
  private:
   // A node on the communication lane that is under way.
   struct Exchange {
-    Node* node;
+    Node* node = nullptr;
     DeviceQueues::Flight* flight = nullptr;
     bool begun = false;
     Tickets after{};
@@ -94,7 +95,8 @@ class Executor {
   SlotSet ready_exchanges_;
 
   SpinLock polling_;
-  std::vector<Exchange> exchanges_;  // Guarded by polling_.
+  std::vector<Exchange> exchanges_;  // Guarded by polling_, like the next.
+  std::size_t exchange_cursor_ = 0;
 };
 
 }  // namespace lockstep::detail

@@ -8,16 +8,32 @@ namespace lockstep::detail {
 // Rounds to nearest and keeps subnormals, whatever the user or -ffast-math has set.
 class DefaultFloatMode {
  public:
-  DefaultFloatMode() noexcept {
+  DefaultFloatMode() noexcept : was_default_(is_default()) {
+    if (was_default_) return;
     fegetmode(&saved_);
     fesetmode(FE_DFL_MODE);
   }
   DefaultFloatMode(const DefaultFloatMode&) = delete;
   DefaultFloatMode& operator=(const DefaultFloatMode&) = delete;
-  ~DefaultFloatMode() { fesetmode(&saved_); }
+  ~DefaultFloatMode() {
+    if (!was_default_ || !is_default()) fesetmode(was_default_ ? FE_DFL_MODE : &saved_);
+  }
 
  private:
-  femode_t saved_;
+  // Looking costs much less than setting.
+  static bool is_default() noexcept {
+#if defined(__x86_64__)
+    constexpr unsigned kRaisedFlags = 0x3F;
+    unsigned short x87 = 0;
+    asm volatile("fnstcw %0" : "=m"(x87));
+    return x87 == 0x37F && (__builtin_ia32_stmxcsr() & ~kRaisedFlags) == 0x1F80;
+#else
+    return false;
+#endif
+  }
+
+  const bool was_default_;
+  femode_t saved_{};
 };
 
 }  // namespace lockstep::detail

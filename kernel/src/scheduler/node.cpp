@@ -8,7 +8,33 @@ bool carries_marks(const Binding& binding) {
   return binding.access != Access::order && (binding.size > 0 || binding.allocation->size == 0);
 }
 
+void prefetch_to_write(const void* address) {
+#if defined(__x86_64__)
+  asm("prefetchw (%0)" : : "r"(address));  // The builtin would only read, without -mprfchw.
+#else
+  __builtin_prefetch(address, 1);
+#endif
+}
+
 }  // namespace
+
+void Node::prefetch_for_entry() const noexcept {
+  prefetch_to_write(this);
+  prefetch_to_write(storage.data());
+  for (const Binding& binding : bindings) prefetch_to_write(&binding.access);
+  for (const Edge& edge : edges) prefetch_to_write(&edge);
+}
+
+void Node::prefetch_for_completion() const noexcept {
+  constexpr int kMostSuccessors = 4;
+  prefetch_to_write(this);
+  for (const Binding& binding : bindings) prefetch_to_write(&binding.allocation->balance);
+  const Edge* edge = on_completion.peek();
+  for (int count = 0; edge != nullptr && count < kMostSuccessors; ++count, edge = edge->next) {
+    prefetch_to_write(edge->successor);
+    __builtin_prefetch(edge->successor->storage.data());
+  }
+}
 
 FailurePtr Node::failed_input() const {
   for (const Binding& binding : bindings) {

@@ -44,6 +44,9 @@ class EdgeList {
     return false;
   }
 
+  // The edges so far. Only for the thread that will close the list.
+  [[nodiscard]] const Edge* peek() const noexcept { return head_.load(std::memory_order_acquire); }
+
   // Returns the edges, latest first. The caller must read an edge before releasing its successor.
   [[nodiscard]] Edge* close() noexcept {
     Edge* edges = head_.exchange(&closed, std::memory_order_acq_rel);
@@ -80,6 +83,11 @@ struct alignas(64) Node {
   void mark_outputs() const;
 
   void destroy_task() noexcept;
+
+  // Nodes pass between cores. These fetch, ahead of time, what a submitter will write, and what a
+  // thread needs to complete the node and to run the next.
+  void prefetch_for_entry() const noexcept;
+  void prefetch_for_completion() const noexcept;
 };
 
 [[nodiscard]] inline bool changes(Access access) { return access != Access::read; }

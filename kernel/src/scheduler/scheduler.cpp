@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "forking.hpp"
+#include "internals.hpp"
 #include "scheduler/visit.hpp"
 
 namespace lockstep::detail {
@@ -53,7 +54,7 @@ Node& Scheduler::enter(const Instruction& instruction, bool asynchronous) {
     if (Node* node = window_.enter(instruction, asynchronous)) return *node;
     Visit visit(*this);
     visit.until([this] { return window_.has_room(); });
-    visit.linger();
+    visit.let_drain();
   }
 }
 
@@ -81,15 +82,28 @@ void Scheduler::submit(const Instruction& instruction) {
   if (stopped_) drain();
 }
 
-void Scheduler::await(const Instruction& instruction, bool selective) {
+void Scheduler::await(const Instruction& instruction) {
   check_outside("wait");
   Node& node = enter(instruction, false);
   // The submitter's own blocker stays, so no other thread ever takes this node.
   const auto due = [&node] { return node.blockers.load() == 1; };
-  if (!due()) {
-    (selective ? Visit(*this, window_.ancestors(node), node.id) : Visit(*this)).until(due);
-  }
+  if (!due()) Visit(*this, window_.ancestors(node), node.id).until(due);
   if (const FailurePtr failure = executor_.run_awaited(node)) failure->raise();
+}
+
+void Scheduler::wait(const Buffer& buffer, bool selective) {
+  check_outside("wait");
+  const Allocation& allocation = *Internals::allocation(buffer);
+  SlotMask needed;
+  if (const NodeId writer = window_.pending_writer(allocation, needed)) {
+    (selective ? Visit(*this, needed, writer + 1) : Visit(*this)).until([&] {
+      return window_.has_finished(writer);
+    });
+  }
+  if (window_.is_sound(allocation) && !executor_.is_dropping()) return;
+  const Use use{&buffer, Access::read};
+  auto nothing = [](const Context& /*context*/) {};
+  await({"wait", Lane::host, {&use, 1}, task_of(nothing)});
 }
 
 void Scheduler::drain() {

@@ -43,8 +43,12 @@ class Scheduler final : WorkSource {
   [[nodiscard]] std::unique_lock<std::recursive_mutex> take_turn();
 
   // Runs a host instruction on this thread once it is due, and throws if what it reads has failed.
-  // Meanwhile the thread computes only what that instruction needs, unless `selective` is false.
-  void await(const Instruction& instruction, bool selective = true);
+  // Meanwhile the thread computes only what that instruction needs.
+  void await(const Instruction& instruction);
+
+  // As await, for an instruction that reads the buffer and does nothing. Unless `selective`, the
+  // thread helps with any work meanwhile.
+  void wait(const Buffer& buffer, bool selective);
 
   // Waits for all that has been submitted so far.
   void drain();

@@ -55,7 +55,15 @@ class SlotSet {
   void insert(std::size_t slot) noexcept { words_[slot / 64].fetch_or(SlotMask::bit(slot)); }
 
   [[nodiscard]] bool any(const SlotMask& among = kAllSlots) const noexcept {
-    return find(0, among).has_value();
+    std::uint64_t bits = 0;
+#pragma GCC unroll 16
+    for (std::size_t index = 0; index < kSlotWords; ++index)
+      bits |= words_[index].load() & among.words[index];
+    return bits != 0;
+  }
+
+  [[nodiscard]] bool contains(std::size_t slot) const noexcept {
+    return (words_[slot / 64].load() & SlotMask::bit(slot)) != 0;
   }
 
   // Takes the first slot of `among` at or after `from`, going round.

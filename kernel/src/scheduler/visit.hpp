@@ -49,16 +49,27 @@ class Scheduler::Visit {
     }
   }
 
-  // Goes on helping for a moment, so that a full window is refilled in batches and not one by one.
+  // Goes on helping for a moment, or until nothing is left to help with.
   void linger() {
-    constexpr std::chrono::microseconds kMoment{20};
     const auto start = Clock::now();
     for (std::size_t count = 1; count <= kSlots / 4 && help(); ++count) {
       if (std::has_single_bit(count) && Clock::now() - start > kMoment) return;
     }
   }
 
+  // Lets a full window empty for a moment. Refilling it node by node would take the cache lines
+  // from under the workers at each one.
+  void let_drain() {
+    const auto start = Clock::now();
+    linger();
+    for (Backoff backoff; Clock::now() - start < kMoment && backoff.spin();) {
+      if (could_compute()) linger();
+    }
+  }
+
  private:
+  static constexpr std::chrono::microseconds kMoment{20};
+
   [[nodiscard]] bool could_compute() const {
     return next_ != nullptr || scheduler_.executor_.ready().any(wanted_) || scheduler_.loops_.any();
   }

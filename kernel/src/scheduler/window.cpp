@@ -28,6 +28,7 @@ Node* Window::enter(const Instruction& instruction, bool asynchronous) {
   ++occupied_;
   if (tracer_ != nullptr) tracer_->note_causes(node);
   link(node);
+  if (free_.contains(cursor_)) at(cursor_).prefetch_for_entry();
   return &node;
 }
 
@@ -146,6 +147,29 @@ bool Window::is_finished_below(NodeId horizon) {
 SlotMask Window::ancestors(const Node& node) {
   const std::scoped_lock lock(lock_);
   SlotMask found;
+  add_ancestors(node, found);
+  return found;
+}
+
+NodeId Window::pending_writer(const Allocation& allocation, SlotMask& slots) {
+  const std::scoped_lock lock(lock_);
+  if (!is_pending(allocation.writer)) return 0;
+  slots.insert(slot_of(allocation.writer));
+  add_ancestors(at(slot_of(allocation.writer)), slots);
+  return allocation.writer;
+}
+
+bool Window::has_finished(NodeId id) {
+  const std::scoped_lock lock(lock_);
+  return !is_pending(id);
+}
+
+bool Window::is_sound(const Allocation& allocation) {
+  const std::scoped_lock lock(lock_);
+  return !is_pending(allocation.writer) && allocation.marks.empty();
+}
+
+void Window::add_ancestors(const Node& node, SlotMask& found) {
   std::array<const Node*, kSlots> unvisited;  // Each slot enters it at most once.
   std::size_t count = 0;
   unvisited[count++] = &node;
@@ -157,7 +181,6 @@ SlotMask Window::ancestors(const Node& node) {
       unvisited[count++] = &at(slot);
     }
   }
-  return found;
 }
 
 }  // namespace lockstep::detail

@@ -47,8 +47,20 @@ class Window {
   // The slots of all that a pending node waits for, however indirectly.
   [[nodiscard]] SlotMask ancestors(const Node& node);
 
+  // The pending instruction that changes the allocation last, or 0. It and its ancestors are added
+  // to `slots`.
+  [[nodiscard]] NodeId pending_writer(const Allocation& allocation, SlotMask& slots);
+  [[nodiscard]] bool has_finished(NodeId id);
+
+  // Whether nothing is about to change the allocation, and no part of it has failed.
+  [[nodiscard]] bool is_sound(const Allocation& allocation);
+
  private:
   // These need the lock.
+  [[nodiscard]] bool is_pending(NodeId id) const {
+    return may_be_pending(id) && !finished_.contains(slot_of(id));
+  }
+  void add_ancestors(const Node& node, SlotMask& found);
   [[nodiscard]] std::optional<std::size_t> free_slot();
   void reclaim(std::size_t word);
   [[nodiscard]] bool may_be_pending(NodeId id) const {

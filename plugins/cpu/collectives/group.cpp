@@ -136,8 +136,12 @@ void Group::throw_first_cause() const {
 bool Watch::is_due(const Group& group) {
   // A look costs a system call for each absent peer.
   constexpr std::chrono::milliseconds kInterval{10};
+  // Most waits are over sooner than a few readings of the clock.
+  constexpr int kUntimed = 8;
+  if (misses_ <= kUntimed + 1) ++misses_;
+  if (misses_ <= kUntimed) return false;
   const auto now = Clock::now();
-  if (!std::exchange(stalled_, true)) since_ = looked_ = now;
+  if (misses_ == kUntimed + 1) since_ = looked_ = now;
   if (now - looked_ < std::min<std::chrono::duration<double>>(kInterval, group.timeout()))
     return false;
   // While this rank was itself stopped, as by Ctrl-Z, its peers may have been too.

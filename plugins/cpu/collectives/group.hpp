@@ -160,7 +160,7 @@ class Group {
 // Notices that a peer whom one request waits for will never answer.
 class Watch {
  public:
-  void progress() { stalled_ = false; }
+  void progress() { misses_ = 0; }
 
   // Starts a look at the absent peers. False if it is too early for one.
   [[nodiscard]] bool is_due(const Group& group);
@@ -172,7 +172,7 @@ class Watch {
  private:
   using Clock = std::chrono::steady_clock;
 
-  bool stalled_ = false;
+  int misses_ = 0;
   Clock::time_point since_;
   Clock::time_point looked_;
 };

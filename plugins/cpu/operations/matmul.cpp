@@ -58,7 +58,9 @@ struct Tile {
 Tile tile_of(int64_t m, int64_t n, int64_t k) {
   constexpr int64_t kEdge = 256;
   constexpr int64_t kLeastProducts = int64_t{1} << 23;
-  Tile tile{kEdge, kEdge};
+  constexpr int64_t kEnoughTiles = 16;
+  const bool is_large = divide_up(m, 2 * kEdge) * divide_up(n, 2 * kEdge) >= kEnoughTiles;
+  Tile tile{is_large ? 2 * kEdge : kEdge, kEdge};
   const auto is_small = [&] {
     return std::min(tile.rows, m) * std::min(tile.columns, n) < kLeastProducts / k;
   };

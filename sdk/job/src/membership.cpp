@@ -80,9 +80,8 @@ void Membership::submit(const lks_collective& collective, std::span<const Use> u
   if (receives) uses_.push_back({&turn_with(receive_turns_, collective.from), Access::order});
   if (!sends && !receives) uses_.push_back({turn_.get(), Access::order});
 
-  Plan plan{shared_from_this(), collective, inputs, output};
-  if (kind != LKS_SEND && kind != LKS_RECEIVE && kind != LKS_SEND_RECEIVE)
-    plan.meeting = ++meetings_;
+  const bool is_message = kind == LKS_SEND || kind == LKS_RECEIVE || kind == LKS_SEND_RECEIVE;
+  Plan plan{shared_from_this(), collective, inputs, output, is_message ? 0 : ++meetings_};
   plan.collective.struct_size = sizeof(lks_collective);
   const Route route = !backend_ ? Route::staged : host_ ? Route::supervised : Route::direct;
   detail::submit(runtime_, {name, Lane::communication, uses_, exchange_of(plan, route),
