@@ -15,8 +15,9 @@ namespace {
 // How long the service thread holds back after a visit.
 constexpr std::chrono::milliseconds kGrace{1};
 
-// How long it leaves the polling to a visitor before it looks whether that still polls.
-constexpr std::chrono::milliseconds kNeglect{10};
+// How long it leaves the polling to a visitor before it looks whether that still polls. That is
+// longer than the longest nap.
+constexpr std::chrono::milliseconds kNeglect{20};
 
 // How many successors a worker runs in a row before it looks at older work.
 constexpr int kLongestRun = 256;
@@ -95,7 +96,7 @@ void Scheduler::wait(const Buffer& buffer, bool selective) {
   check_outside("wait");
   const Allocation& allocation = *Internals::allocation(buffer);
   SlotMask needed;
-  if (const NodeId writer = window_.pending_writer(allocation, needed)) {
+  if (const NodeId writer = window_.pending_writer(allocation, selective ? &needed : nullptr)) {
     (selective ? Visit(*this, needed, writer + 1) : Visit(*this)).until([&] {
       return window_.has_finished(writer);
     });

@@ -151,11 +151,13 @@ SlotMask Window::ancestors(const Node& node) {
   return found;
 }
 
-NodeId Window::pending_writer(const Allocation& allocation, SlotMask& slots) {
+NodeId Window::pending_writer(const Allocation& allocation, SlotMask* slots) {
   const std::scoped_lock lock(lock_);
   if (!is_pending(allocation.writer)) return 0;
-  slots.insert(slot_of(allocation.writer));
-  add_ancestors(at(slot_of(allocation.writer)), slots);
+  if (slots != nullptr) {
+    slots->insert(slot_of(allocation.writer));
+    add_ancestors(at(slot_of(allocation.writer)), *slots);
+  }
   return allocation.writer;
 }
 

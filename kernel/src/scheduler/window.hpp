@@ -48,8 +48,8 @@ class Window {
   [[nodiscard]] SlotMask ancestors(const Node& node);
 
   // The pending instruction that changes the allocation last, or 0. It and its ancestors are added
-  // to `slots`.
-  [[nodiscard]] NodeId pending_writer(const Allocation& allocation, SlotMask& slots);
+  // to `slots`, unless that is null.
+  [[nodiscard]] NodeId pending_writer(const Allocation& allocation, SlotMask* slots);
   [[nodiscard]] bool has_finished(NodeId id);
 
   // Whether nothing is about to change the allocation, and no part of it has failed.
