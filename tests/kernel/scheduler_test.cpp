@@ -58,6 +58,19 @@ TEST_P(Order, WaitingForABufferWaitsForNoOther) {
   env.wait();
 }
 
+TEST_P(Order, AWaitEndsWhileAnotherThreadKeepsWriting) {
+  const Buffer x = holding(env, {0});
+  const std::jthread writer([&](const std::stop_token& stop) {
+    while (!stop.stop_requested()) env.submit("count", updates<int>(x), [](auto n) { ++n[0]; });
+  });
+  for (int i = 0; i < 20; ++i) {
+    bool has_run = false;
+    env.submit("own", updates<int>(x), [&](auto) { has_run = true; });
+    env.wait(x);
+    ASSERT_TRUE(has_run);
+  }
+}
+
 TEST_P(Order, OverlappingUsesOfOneInstructionShareTheirBytes) {
   const Buffer x = holding(env, {1, 2, 3});
   env.submit("overlap", updates<int>(x.slice(0, 8)), reads<int>(x.slice(4, 8)),
@@ -198,6 +211,13 @@ TEST(Threads, TheFloatingPointModeOfTheUserReachesNoInstruction) {
   env.submit("check", check);
   EXPECT_EQ(std::fegetround(), FE_UPWARD);
   std::fesetround(FE_TONEAREST);
+}
+
+TEST(Threads, TheFloatingPointModeOfAnInstructionDoesNotReachTheUser) {
+  Env env(on("cpu"));
+  env.close();  // From now on, this very thread computes.
+  env.submit("change", [] { std::fesetround(FE_UPWARD); });
+  EXPECT_EQ(std::fegetround(), FE_TONEAREST);
 }
 
 }  // namespace
