@@ -66,7 +66,7 @@ std::exception_ptr shut_down(const Runtime& runtime, bool meet_peers) noexcept {
   attempt([&] { core.events[kEnvStopped].emit_to_all(); });
   core.events.clear();  // Listeners may hold buffers, and through them the core.
   core.memory.trim();
-  if (core.tracer) core.tracer->flush();
+  if (core.tracer) core.tracer->finish();
   if (core.device.abandoned()) keep_for_good(runtime);
   return first;
 }
@@ -125,7 +125,7 @@ void Env::abort() noexcept {
   const bool idle = core.scheduler.abandon(detail::kAbortPatience);
   if (!idle || core.device.abandoned()) detail::keep_for_good(*this);
   core.events.clear();
-  if (core.tracer) core.tracer->flush();
+  if (core.tracer) core.tracer->finish();
   for (const auto& failure : executor.failures().take_unseen())
     log(LogLevel::error, failure->error.what());
 }

@@ -71,6 +71,31 @@ TEST_P(Order, AWaitEndsWhileAnotherThreadKeepsWriting) {
   }
 }
 
+TEST(Wait, IsForTheWriterAtItsStartAndNoLaterOne) {
+  const Env env({.backend = "cpu", .threads = 2});
+  const Buffer x = holding(env, {0});
+  std::atomic<bool> is_overwritten = false;
+  std::atomic<bool> is_waiting = false;
+  std::atomic<bool> has_waited = false;
+  env.submit("first", updates(x), [&](auto) {
+    EXPECT_TRUE(eventually([&] { return is_overwritten.load(); }));
+    throw std::runtime_error("no luck");
+  });
+  const std::jthread other([&] {
+    // A sleeping main thread is in the wait below.
+    EXPECT_TRUE(eventually([&] {
+      return is_waiting && read_file("/proc/self/stat").find(") S ") != std::string::npos;
+    }));
+    env.submit("second", writes(x),
+               [&](auto) { EXPECT_TRUE(eventually([&] { return has_waited.load(); })); });
+    is_overwritten = true;
+  });
+  is_waiting = true;
+  EXPECT_THROW(env.wait(x), InstructionError);
+  has_waited = true;
+  env.wait(x);
+}
+
 TEST_P(Order, OverlappingUsesOfOneInstructionShareTheirBytes) {
   const Buffer x = holding(env, {1, 2, 3});
   env.submit("overlap", updates<int>(x.slice(0, 8)), reads<int>(x.slice(4, 8)),
@@ -213,8 +238,14 @@ TEST(Threads, TheFloatingPointModeOfTheUserReachesNoInstruction) {
   std::fesetround(FE_TONEAREST);
 }
 
-TEST(Threads, TheFloatingPointModeOfAnInstructionDoesNotReachTheUser) {
+TEST(Threads, TheFloatingPointModeOfAnInstructionReachesNeitherTheNextNorTheUser) {
   Env env(on("cpu"));
+  for (int i = 0; i < 100; ++i) {
+    env.submit("change", [] {
+      EXPECT_EQ(std::fegetround(), FE_TONEAREST);
+      std::fesetround(FE_UPWARD);
+    });
+  }
   env.close();  // From now on, this very thread computes.
   env.submit("change", [] { std::fesetround(FE_UPWARD); });
   EXPECT_EQ(std::fegetround(), FE_TONEAREST);

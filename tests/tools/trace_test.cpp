@@ -115,6 +115,71 @@ TEST_F(Trace, NamesTheRankThatTheOthersWaitedFor) {
   EXPECT_TRUE(has_all(run({kCommand, "trace", path}).out, {"waited most for rank 1"}));
 }
 
+TEST_F(Trace, NamesTheSenderOfALateMessage) {
+  const auto rank = [] {
+    Env env;
+    const Communicator world = join(env);
+    const Tensor x = ones(env, {4});
+    if (world.rank() == 1) std::this_thread::sleep_for(std::chrono::milliseconds(500));
+    world.rank() == 1 ? world.send(x, 0) : world.receive(x, 1);
+    env.close();
+  };
+  EXPECT_STATUS(on_ranks(2, rank, {{"LOCKSTEP_TRACE", path}}), 0);
+  EXPECT_EQ(summary()["awaited_rank"], 1);
+}
+
+TEST_F(Trace, ShowsTheThreadsThatHelpWithAnOperation) {
+  {
+    const Env env({.backend = "deferred",
+                   .plugin_path = BUILD_FOLDER "/tests/plugins",
+                   .threads = 4,
+                   .trace = path});
+    const Tensor y = empty(env, {1});
+    Operation(env, "deferred.meet")(Type::f32, {y, 4});
+  }
+  EXPECT_EQ(std::ranges::count_if(spans(), [](const Json& span) { return span["cat"] == "help"; }),
+            3);
+}
+
+TEST_F(Trace, GivesIdleTimeOfTheThreadsThatEachEnvHad) {
+  write_file(path, R"([
+{"ph":"M","name":"lockstep"},
+{"ph":"M","pid":1,"ts":0,"name":"threads","args":{"count":1}},
+{"ph":"X","pid":1,"ts":0,"dur":20,"cat":"instruction","name":"a\u009b\u007f"},
+{"ph":"M","pid":1,"ts":20,"name":"threads","args":{"count":4}},
+{"ph":"X","pid":1,"ts":20,"dur":10,"cat":"collective","name":"b","args":{"busy":5}},
+{"ph":"X","pid":1,"ts":20,"dur":5,"cat":"help","name":"c"},
+)");
+  EXPECT_EQ(summary()["ranks"][0]["idle"], 0.5);
+  const Outcome outcome = run({kCommand, "trace", path});
+  EXPECT_TRUE(has_all(outcome.out, {R"(a\u009b\u007f)"}));
+  EXPECT_TRUE(has_all(outcome.err, {"cut short"}));
+}
+
+TEST_F(Trace, OfAJobThatHangsIsWrittenAndATornOneIsMended) {
+  const Env env({.trace = path});
+  const auto shows = [&](const std::string& name) {
+    env.submit(name, [] {});
+    return eventually([&] {
+      return read_file(path).find(name) != std::string::npos && Json::accept(read_file(path));
+    });
+  };
+  ASSERT_TRUE(shows("first"));
+  ASSERT_TRUE(shows("second"));
+  std::filesystem::resize_file(path, std::filesystem::file_size(path) - 10);
+  ASSERT_TRUE(shows("third"));
+  EXPECT_THAT(names("instruction"), testing::ElementsAre("first", "third"));
+}
+
+TEST_F(Trace, EndsAtTheLimitOfAFileAndTheJobGoesOn) {
+  const Outcome outcome =
+      run({"sh", "-c", "ulimit -f 100; exec \"$0\" bench tasks --count 200", kCommand},
+          {{"LOCKSTEP_TRACE", path}});
+  EXPECT_STATUS(outcome, 0);
+  EXPECT_TRUE(has_all(outcome.err, {"the trace ends here", "ulimit"}));
+  EXPECT_TRUE(Json::accept(read_file(path)));
+}
+
 TEST_F(Trace, OfATrainerHasItsPhasesAndChangesNoBit) {
   const auto train = [&](int ranks, const std::string& trace) {
     EXPECT_STATUS(run(launch(ranks, {"lockstep-fashion", "--epochs", "1", "--train-limit", "500",

@@ -1,9 +1,8 @@
 // What compare.py measures beside `lockstep bench` and the reference job.
-#include <sys/resource.h>
-
 #include <chrono>
 #include <cstdio>
 #include <ctime>
+#include <fstream>
 #include <thread>
 
 #include <lockstep/lockstep.hpp>
@@ -40,9 +39,11 @@ void instructions(const lockstep::Env& env, std::int64_t count) {
   if (total.item<double>() != static_cast<double>(count))
     throw std::runtime_error("the total is wrong");
   const double seconds = Seconds(Clock::now() - start).count();
-  rusage usage{};
-  getrusage(RUSAGE_SELF, &usage);
-  std::printf("%g %ld\n", seconds / static_cast<double>(count) * 1e9, usage.ru_maxrss);
+  std::ifstream status("/proc/self/status");  // getrusage would count the parent before exec.
+  std::string word;
+  while (status >> word && word != "VmHWM:") continue;
+  status >> word;
+  std::printf("%g %s\n", seconds / static_cast<double>(count) * 1e9, word.c_str());
 }
 
 // The job of train_torch.py --wide.

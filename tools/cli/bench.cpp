@@ -9,7 +9,11 @@ namespace lockstep::cli {
 void add_bench_command(CLI::App& app) {
   CLI::App& command =
       *app.add_subcommand("bench", "Measure the scheduler, collectives or operations");
-  command.require_subcommand(1);
+  command.require_subcommand(0, 1);
+  command.callback([&command] {
+    if (command.get_subcommands().empty())
+      throw CLI::RequiredError("One of tasks, all-reduce and ops");
+  });
   const auto count = std::make_shared<int>(100'000);
   command.add_subcommand("tasks", "Print lines of: graph, work, nanoseconds a task")
       ->callback([count] { bench::tasks(*count); })

@@ -6,7 +6,9 @@
 #include <algorithm>
 #include <fstream>
 #include <map>
+#include <ranges>
 #include <unordered_map>
+#include <utility>
 
 #include <lockstep/error.hpp>
 
@@ -25,7 +27,7 @@ class Summary {
     if (rank < 0) return;
     const std::string name = event.at("name");
     if (event.at("ph") == "M" && name == "threads")
-      ranks_[rank].threads = event.at("args").at("count");
+      ranks_[rank].threads_from[event.at("ts")] = event.at("args").at("count");
     if (event.at("ph") != "X") return;
     const std::string category = event.at("cat");
     const double start = event.at("ts");
@@ -33,23 +35,31 @@ class Summary {
     Rank& own = ranks_[rank];
     own.first = std::min(own.first, start);
     own.last = std::max(own.last, start + length);
-    if (category == "instruction") own.computing += length;
+    if (category == "instruction" || category == "help") own.computing += length;
     if (category == "device") own.on_streams[event.at("tid")] += length;
     if (category == "wait") own.waiting += length;
-    if (category == "phase" || category == "wait") return;
+    const Json details = event.value("args", Json::object());
+    own.computing += details.value("busy", 0.0);
+    if (details.contains("peer")) ranks_[details["peer"]].caused += length;
+    if (category == "phase" || category == "wait" || category == "help") return;
     ++operations_[name].calls;
     operations_[name].time += length;
-    if (event.contains("args") && event["args"].contains("meeting"))
-      meetings_[std::stoull(event["args"]["meeting"].get<std::string>(), nullptr, 16)].push_back(
-          {rank, start, length});
+    if (const std::uint64_t meeting = std::stoull(details.value("meeting", "0"), nullptr, 16))
+      meetings_[meeting].push_back({rank, start, length});
   }
+
+  [[nodiscard]] bool empty() const { return operations_.empty(); }
 
   // A rank waits in a collective until the last one has come.
   void settle() {
     for (const auto& [number, arrivals] : meetings_) {
       const Arrival& last = *std::ranges::max_element(arrivals, {}, &Arrival::start);
-      for (const Arrival& each : arrivals)
-        ranks_[last.rank].caused += std::min(last.start - each.start, each.length);
+      for (const Arrival& each : arrivals) {
+        const double wait = std::min(last.start - each.start, each.length);
+        ranks_[last.rank].caused += wait;
+        // A device's waits have no spans of their own.
+        if (!ranks_[each.rank].on_streams.empty()) ranks_[each.rank].waiting += wait;
+      }
     }
   }
 
@@ -69,25 +79,27 @@ class Summary {
     double most = 0;
     for (const auto& [number, rank] : ranks_) {
       report["ranks"].push_back({{"rank", number},
-                                 {"threads", rank.threads},
+                                 {"threads", rank.threads_from.rbegin()->second},
                                  {"seconds", rank.span() / 1e6},
                                  {"idle", rank.idle()},
                                  {"waited_seconds", rank.waiting / 1e6},
                                  {"awaited_seconds", rank.caused / 1e6}});
-      if (rank.caused > most) report["awaited_rank"] = number;
+      if (rank.caused > std::max(most, kNotable * rank.span())) report["awaited_rank"] = number;
       most = std::max(most, rank.caused);
     }
     return report;
   }
 
  private:
+  static constexpr double kNotable = 0.02;  // Ranks are never quite in step.
+
   struct Operation {
     std::int64_t calls = 0;
     double time = 0;
   };
 
   struct Rank {
-    int threads = 1;
+    std::map<double, int> threads_from{{0, 1}};
     double first = std::numeric_limits<double>::infinity();
     double last = 0;
     double computing = 0;
@@ -99,12 +111,21 @@ class Summary {
 
     // Of its busiest stream if it has any, and else of its threads.
     [[nodiscard]] double idle() const {
-      const double busy =
-          on_streams.empty()
-              ? computing / threads
-              : std::ranges::max_element(on_streams, {}, &std::pair<const int, double>::second)
-                    ->second;
-      return span() > 0 ? std::max(1 - busy / span(), 0.0) : 1;
+      if (span() == 0) return 1;
+      double busy = on_streams.empty() ? computing / capacity() : 0;
+      for (const auto& [stream, time] : on_streams) busy = std::max(busy, time / span());
+      return std::max(1 - busy, 0.0);
+    }
+
+    // The time of all its threads together. Each Env may have another number of them.
+    [[nodiscard]] double capacity() const {
+      double total = 0;
+      double until = last;
+      for (const auto& [from, threads] : threads_from | std::views::reverse) {
+        const double start = std::clamp(from, first, until);
+        total += threads * (std::exchange(until, start) - start);
+      }
+      return total;
     }
   };
 
@@ -131,9 +152,11 @@ Summary read_trace(const std::string& path) {
     throw Error(ErrorCode::bad_file, fmt::format("{} is no trace as Lockstep writes it", path));
   Summary summary;
   int broken = 0;
+  bool has_end = false;
   while (std::getline(file, line)) {
     if (line.ends_with(',')) line.pop_back();
-    if (line == "]" || line.find(R"("cat":"order")") != std::string::npos) continue;
+    has_end = line == "]";
+    if (has_end || line.find(R"("cat":"order")") != std::string::npos) continue;
     try {
       summary.add(Json::parse(line));
     } catch (const std::exception&) {
@@ -143,8 +166,24 @@ Summary read_trace(const std::string& path) {
   if (broken > 0)
     fmt::print(stderr, "lockstep: warning: {} lines of {} are broken, and left out\n", broken,
                path);
+  if (!has_end) fmt::print(stderr, "lockstep: warning: {} is cut short\n", path);
+  if (summary.empty()) fmt::print(stderr, "lockstep: warning: {} has no instruction\n", path);
   summary.settle();
   return summary;
+}
+
+// As JSON writes it, and with no control character left that a terminal might obey.
+std::string printable(const Json& name) {
+  const std::string text = name.dump();
+  std::string result;
+  for (std::size_t i = 1; i + 1 < text.size(); ++i) {
+    const bool is_c1 = text[i] == '\xC2' && static_cast<unsigned char>(text[i + 1]) < 0xA0;
+    if (is_c1) ++i;
+    result += is_c1 || text[i] == '\x7F'
+                  ? fmt::format("\\u{:04x}", static_cast<unsigned char>(text[i]))
+                  : std::string(1, text[i]);
+  }
+  return result;
 }
 
 void print(const Json& report) {
@@ -154,12 +193,9 @@ void print(const Json& report) {
   fmt::print("{:>9} {:>6} {:>10} {:>10}  {}\n", "seconds", "share", "calls", "µs a call",
              "operation");
   for (const Json& each : report.at("operations")) {
-    const std::string name =
-        each.at("name").dump();  // Its control characters stay off the terminal.
     fmt::print("{:9.3f} {:5.1f}% {:10.0f} {:10.1f}  {}\n", number(each, "seconds"),
                100 * number(each, "share"), number(each, "calls"),
-               1e6 * number(each, "seconds") / number(each, "calls"),
-               name.substr(1, name.size() - 2));
+               1e6 * number(each, "seconds") / number(each, "calls"), printable(each.at("name")));
   }
   fmt::print("\nrank  threads   seconds    idle  waited for peers  kept peers waiting\n");
   for (const Json& each : report.at("ranks")) {
@@ -176,13 +212,14 @@ void print(const Json& report) {
 void add_trace_command(CLI::App& app) {
   struct Arguments {
     std::string path;
-    std::size_t top = 10;
+    int top = 10;
     bool as_json = false;
   };
   const auto given = std::make_shared<Arguments>();
   CLI::App& command = *app.add_subcommand("trace", "Say where the time of a traced job went");
   command.add_option("FILE", given->path, "What the setting `trace` has written")->required();
-  command.add_option("--top", given->top, "How many operations to list (10)");
+  command.add_option("--top", given->top, "How many operations to list (10)")
+      ->check(CLI::Range(0, 1'000'000));
   command.add_flag("--json", given->as_json, "As JSON");
   command.callback([given] {
     const Json report = read_trace(given->path).report(given->top);

@@ -48,7 +48,7 @@ class Runtime {
   [[nodiscard]] Buffer wrap(void* address, std::size_t bytes,
                             std::function<void()> deleter = {}) const;
 
-  // Runs a host function on a worker, in program order:
+  // Runs a host function on a worker, ordered by the buffers that it uses:
   //
   //   env.submit("double", reads<float>(x), writes<float>(y), [](auto from, auto to) { ... });
   //

@@ -3,6 +3,7 @@
 #include <mutex>
 #include <utility>
 
+#include "scheduler/float_mode.hpp"
 #include "trace/tracer.hpp"
 
 namespace lockstep::detail {
@@ -30,6 +31,7 @@ Node* Executor::run(Node& node) noexcept {
   if (node.asynchronous) return issue(node);
   node.prefetch_for_completion();
   static_cast<void>(step(node, true, nullptr));
+  if (node.lane == Lane::host) DefaultFloatMode::restore();
   node.mark_outputs();
   return complete(node);
 }
@@ -48,7 +50,7 @@ FailurePtr Executor::run_awaited(Node& node) noexcept {
 Progress Executor::step(Node& node, bool first, const Tickets* after) noexcept {
   if (tracer_ != nullptr && first) tracer_->note_start(node);
   try {
-    FailurePtr reason = dropping_ ? dropped_ : nullptr;
+    FailurePtr reason = dropped();
     if (first && !reason) {
       if (node.asynchronous) queues_.begin(node);
       if (!node.asynchronous || queues_.inputs_settled(node)) reason = node.failed_input();
@@ -112,9 +114,13 @@ Node* Executor::complete(Node& node) noexcept {
 // Keeps the earliest computing successor for the caller, whose cache has its input.
 Node* Executor::release(EdgeList& successors) noexcept {
   Node* kept = nullptr;
-  for (Edge* edge = successors.close(); edge != nullptr;) {
+  Edge* const edges = successors.close();
+  for (Edge* edge = edges; edge != nullptr; edge = edge->next) {
+    if (edge->successor == nullptr) static_cast<Watch*>(edge)->look();
+  }
+  for (Edge* edge = edges; edge != nullptr;) {
     Node* successor = std::exchange(edge, edge->next)->successor;
-    if (successor->blockers.fetch_sub(1) != 1) continue;
+    if (successor == nullptr || successor->blockers.fetch_sub(1) != 1) continue;
     if (successor->lane != Lane::communication) std::swap(successor, kept);
     if (successor != nullptr) publish(*successor);
   }
@@ -125,8 +131,9 @@ Progress Executor::advance(Exchange& exchange) noexcept {
   Node& node = *exchange.node;
   const bool first = !std::exchange(exchange.begun, true);
   if (first && node.asynchronous) exchange.after = DeviceQueues::dependencies_of(node);
+  const auto began = tracer_ != nullptr ? Clock::now() : Clock::time_point();
   Progress progress = step(node, first, node.asynchronous ? &exchange.after : nullptr);
-  if (tracer_ != nullptr) tracer_->note_step(node, progress);
+  if (tracer_ != nullptr) tracer_->note_step(node, progress, began);
   if (!node.asynchronous) {
     if (progress != Progress::done) return progress;
     node.mark_outputs();
@@ -173,7 +180,10 @@ bool Executor::poll() noexcept {
 bool Executor::idle(std::chrono::nanoseconds limit) noexcept {
   const std::unique_lock lock(polling_, std::try_to_lock);
   if (!lock || exchanges_.empty()) return false;
-  if (!ready_exchanges_.any()) exchanges_.front().node->task->idle(limit);
+  if (ready_exchanges_.any()) return true;
+  const Node& oldest = *exchanges_.front().node;
+  oldest.task->idle(limit);
+  if (tracer_ != nullptr) tracer_->note_step(oldest, Progress::waiting, {});
   return true;
 }
 

@@ -56,7 +56,7 @@ class Executor {
 
   // While set, nodes are skipped and fail with this error. An asynchronous device is given up.
   void drop_pending(const std::exception_ptr& error) noexcept;
-  [[nodiscard]] bool is_dropping() const noexcept { return dropping_; }
+  [[nodiscard]] FailurePtr dropped() const noexcept { return dropping_ ? dropped_ : nullptr; }
   void stop_dropping() noexcept { dropping_ = false; }
 
   [[nodiscard]] FailureLog& failures() noexcept { return failures_; }

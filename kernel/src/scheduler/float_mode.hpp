@@ -19,6 +19,11 @@ class DefaultFloatMode {
     if (!was_default_ || !is_default()) fesetmode(was_default_ ? FE_DFL_MODE : &saved_);
   }
 
+  // After a user's function, which may have changed the mode.
+  static void restore() noexcept {
+    if (!is_default()) fesetmode(FE_DFL_MODE);
+  }
+
  private:
   // Looking costs much less than setting.
   static bool is_default() noexcept {

@@ -8,6 +8,12 @@ bool carries_marks(const Binding& binding) {
   return binding.access != Access::order && (binding.size > 0 || binding.allocation->size == 0);
 }
 
+FailurePtr failure_in(const Binding& binding) {
+  const FailureMarks& marks = binding.allocation->marks;
+  if (marks.empty() || !carries_marks(binding)) return nullptr;
+  return marks.find(binding.device.offset, binding.size);
+}
+
 void prefetch_to_write(const void* address) {
 #if defined(__x86_64__)
   asm("prefetchw (%0)" : : "r"(address));  // The builtin would only read, without -mprfchw.
@@ -17,6 +23,8 @@ void prefetch_to_write(const void* address) {
 }
 
 }  // namespace
+
+void Watch::look() { failure = failure_in(bytes); }
 
 void Node::prefetch_for_entry() const noexcept {
   prefetch_to_write(this);
@@ -31,6 +39,7 @@ void Node::prefetch_for_completion() const noexcept {
   for (const Binding& binding : bindings) prefetch_to_write(&binding.allocation->balance);
   const Edge* edge = on_completion.peek();
   for (int count = 0; edge != nullptr && count < kMostSuccessors; ++count, edge = edge->next) {
+    if (edge->successor == nullptr) continue;
     prefetch_to_write(edge->successor);
     __builtin_prefetch(edge->successor->storage.data());
   }
@@ -38,9 +47,8 @@ void Node::prefetch_for_completion() const noexcept {
 
 FailurePtr Node::failed_input() const {
   for (const Binding& binding : bindings) {
-    const FailureMarks& marks = binding.allocation->marks;
-    if (binding.access == Access::write || !carries_marks(binding) || marks.empty()) continue;
-    if (auto found = marks.find(binding.device.offset, binding.size)) return found;
+    if (binding.access == Access::write) continue;
+    if (auto found = failure_in(binding)) return found;
   }
   return nullptr;
 }

@@ -25,8 +25,17 @@ struct Node;
 
 struct Edge {
   NodeId predecessor;
-  Node* successor;
+  Node* successor;  // Null in a Watch.
   Edge* next;
+};
+
+// The edge of a thread that only waits for some bytes. Their writer leaves their failure here
+// before it releases any successor, which might overwrite them.
+struct Watch : Edge {
+  const Binding bytes;
+  FailurePtr failure{};
+
+  void look();
 };
 
 class EdgeList {

@@ -8,6 +8,7 @@
 #include "forking.hpp"
 #include "internals.hpp"
 #include "scheduler/visit.hpp"
+#include "trace/tracer.hpp"
 
 namespace lockstep::detail {
 namespace {
@@ -94,17 +95,19 @@ void Scheduler::await(const Instruction& instruction) {
 
 void Scheduler::wait(const Buffer& buffer, bool selective) {
   check_outside("wait");
-  const Allocation& allocation = *Internals::allocation(buffer);
+  Watch watch{{},
+              {Internals::allocation(buffer),
+               {nullptr, buffer.offset()},
+               nullptr,
+               buffer.size(),
+               Access::read}};
   SlotMask needed;
-  if (const NodeId writer = window_.pending_writer(allocation, selective ? &needed : nullptr)) {
-    (selective ? Visit(*this, needed, writer + 1) : Visit(*this)).until([&] {
-      return window_.has_finished(writer);
-    });
+  if (const NodeId writer = window_.attach(watch, selective ? &needed : nullptr)) {
+    const auto is_over = [&] { return window_.has_finished(writer); };
+    (selective ? Visit(*this, needed, writer + 1) : Visit(*this)).until(is_over);
   }
-  if (window_.is_sound(allocation) && !executor_.is_dropping()) return;
-  const Use use{&buffer, Access::read};
-  auto nothing = [](const Context& /*context*/) {};
-  await({"wait", Lane::host, {&use, 1}, task_of(nothing)});
+  if (const FailurePtr dropped = executor_.dropped()) dropped->raise();
+  if (watch.failure) watch.failure->raise();
 }
 
 void Scheduler::drain() {
@@ -129,7 +132,7 @@ bool Scheduler::has_work() noexcept { return executor_.ready().any() || loops_.a
 
 bool Scheduler::work(std::size_t& cursor) noexcept {
   const auto slot = executor_.ready().take(cursor);
-  if (!slot) return loops_.help();
+  if (!slot) return help_loop();
   cursor = (*slot + 1) % kSlots;
   if (has_work()) workers_.recruit();
   Node* node = &window_.at(*slot);
@@ -142,6 +145,15 @@ bool Scheduler::work(std::size_t& cursor) noexcept {
     waiters_.ring();
   }
   return true;
+}
+
+bool Scheduler::help_loop() noexcept {
+  Tracer* tracer = window_.tracer();
+  if (tracer == nullptr) return loops_.help();
+  const auto start = Clock::now();
+  const bool has_helped = loops_.help();
+  if (has_helped) tracer->note_help(start);
+  return has_helped;
 }
 
 void Scheduler::serve() noexcept {

@@ -74,6 +74,7 @@ class Scheduler final : WorkSource {
   void seat_freed() noexcept override { waiters_.ring(); }
 
   [[nodiscard]] Node& enter(const Instruction& instruction, bool asynchronous);
+  bool help_loop() noexcept;
   void serve() noexcept;
   void stop_threads() noexcept;
 

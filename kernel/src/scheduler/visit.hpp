@@ -92,7 +92,7 @@ class Scheduler::Visit {
     Node* node = std::exchange(next_, nullptr);
     if (node == nullptr) {
       const auto slot = scheduler_.executor_.ready().take(cursor_, wanted_);
-      if (!slot) return scheduler_.loops_.help();
+      if (!slot) return scheduler_.help_loop();
       cursor_ = *slot;
       node = &scheduler_.window_.at(*slot);
       if (scheduler_.has_work()) scheduler_.workers_.recruit();

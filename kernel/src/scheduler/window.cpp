@@ -151,24 +151,23 @@ SlotMask Window::ancestors(const Node& node) {
   return found;
 }
 
-NodeId Window::pending_writer(const Allocation& allocation, SlotMask* slots) {
+NodeId Window::attach(Watch& watch, SlotMask* slots) {
   const std::scoped_lock lock(lock_);
-  if (!is_pending(allocation.writer)) return 0;
-  if (slots != nullptr) {
-    slots->insert(slot_of(allocation.writer));
-    add_ancestors(at(slot_of(allocation.writer)), *slots);
+  const NodeId writer = watch.bytes.allocation->writer;
+  if (!may_be_pending(writer) || !at(slot_of(writer)).on_completion.add(watch)) {
+    watch.look();
+    return 0;
   }
-  return allocation.writer;
+  if (slots != nullptr) {
+    slots->insert(slot_of(writer));
+    add_ancestors(at(slot_of(writer)), *slots);
+  }
+  return writer;
 }
 
 bool Window::has_finished(NodeId id) {
   const std::scoped_lock lock(lock_);
-  return !is_pending(id);
-}
-
-bool Window::is_sound(const Allocation& allocation) {
-  const std::scoped_lock lock(lock_);
-  return !is_pending(allocation.writer) && allocation.marks.empty();
+  return !may_be_pending(id) || finished_.contains(slot_of(id));
 }
 
 void Window::add_ancestors(const Node& node, SlotMask& found) {

@@ -47,19 +47,14 @@ class Window {
   // The slots of all that a pending node waits for, however indirectly.
   [[nodiscard]] SlotMask ancestors(const Node& node);
 
-  // The pending instruction that changes the allocation last, or 0. It and its ancestors are added
-  // to `slots`, unless that is null.
-  [[nodiscard]] NodeId pending_writer(const Allocation& allocation, SlotMask* slots);
+  // Hangs the watch on the latest instruction that changes its bytes, and returns that. The watch
+  // must last until has_finished. Unless `slots` is null, it gets the writer and its ancestors.
+  // With nothing to wait for, this fills the watch in and returns 0.
+  [[nodiscard]] NodeId attach(Watch& watch, SlotMask* slots);
   [[nodiscard]] bool has_finished(NodeId id);
-
-  // Whether nothing is about to change the allocation, and no part of it has failed.
-  [[nodiscard]] bool is_sound(const Allocation& allocation);
 
  private:
   // These need the lock.
-  [[nodiscard]] bool is_pending(NodeId id) const {
-    return may_be_pending(id) && !finished_.contains(slot_of(id));
-  }
   void add_ancestors(const Node& node, SlotMask& found);
   [[nodiscard]] std::optional<std::size_t> free_slot();
   void reclaim(std::size_t word);

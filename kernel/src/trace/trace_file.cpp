@@ -1,11 +1,14 @@
 #include "trace/trace_file.hpp"
 
 #include <fmt/core.h>
+#include <sys/resource.h>
 
+#include <algorithm>
 #include <charconv>
 #include <chrono>
 #include <filesystem>
 #include <map>
+#include <utility>
 
 #include <lockstep/detail/setup.hpp>
 #include <lockstep/error.hpp>
@@ -36,6 +39,31 @@ bool write_at(int file, std::string_view text, off_t place) {
     if (count <= 0) return false;
   }
   return true;
+}
+
+// Where the last whole event ends, or -1. A process that is killed as it writes leaves a part of
+// one.
+off_t end_of_events(int file) {
+  const off_t size = lseek(file, 0, SEEK_END);
+  const auto tail = [&](off_t most) {
+    std::string text(std::clamp<off_t>(size, 0, most), '\0');
+    if (pread(file, text.data(), text.size(), size - std::ssize(text)) != std::ssize(text))
+      text.clear();
+    return text;
+  };
+  if (tail(std::ssize(kEnd)) == kEnd) return size - std::ssize(kEnd);
+  const std::string text = tail(off_t{1} << 20);
+  const std::size_t comma = text.rfind(",\n");
+  const off_t end = size - static_cast<off_t>(text.size() - comma);
+  return comma != std::string::npos && ftruncate(file, end) == 0 ? end : -1;
+}
+
+// Why the file must not get this long, or nothing.
+std::string obstacle_to(off_t size) {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && std::cmp_greater(size, limit.rlim_cur))
+    return "it has reached the limit of `ulimit -f`";
+  return size > kMostBytes ? "it has reached 1 GiB" : "";
 }
 
 }  // namespace
@@ -83,8 +111,9 @@ std::string TraceFile::append(std::string_view events) {
   const std::scoped_lock held(mutex_);
   const int file = file_.get();
   if (!lock(file, kWriting, F_WRLCK)) return std::generic_category().message(errno);
-  const off_t end = lseek(file, 0, SEEK_END) - std::ssize(kEnd);
-  std::string obstacle = end > kMostBytes ? "it has reached 1 GiB" : "";
+  const off_t end = end_of_events(file);
+  std::string obstacle = end < 0 ? "something else has changed the file"
+                                 : obstacle_to(end + std::ssize(events) + std::ssize(kEnd));
   if (obstacle.empty() && !write_at(file, std::string(events).append(kEnd), end)) {
     obstacle = std::generic_category().message(errno);
     if (ftruncate(file, end + std::ssize(kEnd)) == 0) write_at(file, kEnd, end);

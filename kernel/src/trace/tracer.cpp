@@ -5,6 +5,9 @@
 
 #include <algorithm>
 #include <atomic>
+#include <condition_variable>
+
+#include <lockstep/plugin/detail/blocked_signals.hpp>
 
 #include "logger.hpp"
 
@@ -45,6 +48,14 @@ Tracer::Tracer(const std::string& path, const Settings& settings)
   write(
       'M', 0, origin_,
       fmt::format(R"("name":"process_name","args":{{"name":"rank {}"}})", settings.placement.rank));
+  const plugin::detail::BlockedSignals blocked;
+  flusher_ = std::jthread([this](const std::stop_token& stop) {
+    std::condition_variable_any never;
+    std::unique_lock lock(mutex_);
+    while (
+        !never.wait_for(lock, stop, std::chrono::seconds(1), [&] { return stop.stop_requested(); }))
+      write_out(true);
+  });
 }
 
 int Tracer::track(const std::string& name) {
@@ -105,7 +116,7 @@ void Tracer::note_causes(const Node& node) noexcept {
   }
 }
 
-void Tracer::note_step(const Node& node, Progress progress) noexcept {
+void Tracer::note_step(const Node& node, Progress progress, Time began) noexcept {
   Slot& slot = slots_[slot_of(node.id)];
   if (slot.track == 0) {  // Collectives of different communicators may overlap.
     const std::scoped_lock lock(mutex_);
@@ -119,11 +130,20 @@ void Tracer::note_step(const Node& node, Progress progress) noexcept {
     if (slot.waiting_since == Time()) slot.waiting_since = slot.waiting_until;
     return;
   }
+  slot.busy += Clock::now() - began;
   const Time since = std::exchange(slot.waiting_since, {});
   if (since == Time() || slot.waiting_until - since < kShortestWait || node.asynchronous) return;
+  const int peer = node.task->peer();
   const std::scoped_lock lock(mutex_);
   write_span(track(fmt::format("collectives {}", slot.track)), "wait", "waiting for peers", since,
-             slot.waiting_until);
+             slot.waiting_until, peer >= 0 ? fmt::format(R"(,"args":{{"peer":{}}})", peer) : "");
+}
+
+void Tracer::note_help(Time start) noexcept {
+  const Time end = Clock::now();
+  const std::scoped_lock lock(mutex_);
+  write_span(track_of_this_thread(), "help", "a piece of another thread's work", start, end);
+  write_out(false);
 }
 
 void Tracer::note_end(const Node& node) noexcept {
@@ -133,8 +153,9 @@ void Tracer::note_end(const Node& node) noexcept {
   Slot& slot = slots_[slot_of(node.id)];
   const int collective = std::exchange(slot.track, 0);
   std::string more;
-  if (const std::uint64_t meeting = node.task->meeting())
-    more = fmt::format(R"(,"args":{{"meeting":"{:x}"}})", meeting);
+  if (collective != 0)
+    more = fmt::format(R"(,"args":{{"meeting":"{:x}","busy":{}}})", node.task->meeting(),
+                       microseconds(std::exchange(slot.busy, {})));
   if (node.failure)
     more = fmt::format(R"(,"args":{{"error":{}}})", quoted(node.failure->error.what()));
 
@@ -155,7 +176,7 @@ void Tracer::note_end(const Node& node) noexcept {
                                  : "instruction",
              node.name, place.time, end, more);
   write_arrows(node, place, end);
-  write_out(end - written_at_ > std::chrono::seconds(1));
+  write_out(false);
 }
 
 void Tracer::note_phase(std::string_view name, Time start) noexcept {
@@ -167,10 +188,11 @@ void Tracer::note_phase(std::string_view name, Time start) noexcept {
 
 void Tracer::note_threads(int threads) noexcept {
   const std::scoped_lock lock(mutex_);
-  write('M', 0, origin_, fmt::format(R"("name":"threads","args":{{"count":{}}})", threads));
+  write('M', 0, Clock::now(), fmt::format(R"("name":"threads","args":{{"count":{}}})", threads));
 }
 
-void Tracer::flush() noexcept {
+void Tracer::finish() noexcept {
+  flusher_ = {};
   const std::scoped_lock lock(mutex_);
   write_out(true);
 }
@@ -183,7 +205,6 @@ void Tracer::write_out(bool is_due) {
     has_given_up_ = true;
   }
   text_.clear();
-  written_at_ = Clock::now();
 }
 
 }  // namespace lockstep::detail

@@ -24,7 +24,7 @@ class Tracer {
   Tracer(const std::string& path, const Settings& settings);
   Tracer(const Tracer&) = delete;
   Tracer& operator=(const Tracer&) = delete;
-  ~Tracer() { flush(); }
+  ~Tracer() { finish(); }
 
   // The writers of what a node reads, even those that have completed. Before it is linked.
   void note_causes(const Node& node) noexcept;
@@ -32,7 +32,10 @@ class Tracer {
   void note_start(const Node& node) noexcept { slots_[slot_of(node.id)].start = Clock::now(); }
 
   // After each step of a collective.
-  void note_step(const Node& node, Progress progress) noexcept;
+  void note_step(const Node& node, Progress progress, Time began) noexcept;
+
+  // This thread has computed a piece of another's instruction, from then until now.
+  void note_help(Time start) noexcept;
 
   // Before the node's task is destroyed.
   void note_end(const Node& node) noexcept;
@@ -41,7 +44,9 @@ class Tracer {
   void note_phase(std::string_view name, Time start) noexcept;
 
   void note_threads(int threads) noexcept;
-  void flush() noexcept;
+
+  // When the Env ends. Writes what it has, and ends its thread.
+  void finish() noexcept;
 
  private:
   // Each belongs to whoever owns the node.
@@ -50,6 +55,7 @@ class Tracer {
     Time start;
     Time waiting_since;
     Time waiting_until;
+    Clock::duration busy{};
     int track = 0;
   };
 
@@ -75,13 +81,14 @@ class Tracer {
 
   std::mutex mutex_;  // Guards the rest.
   std::string text_;
-  Time written_at_ = Clock::now();
   bool has_given_up_ = false;
   std::map<std::string, int> tracks_;
   std::map<std::thread::id, int> threads_;
   std::vector<bool> busy_collectives_;
   std::array<Time, kStreamCount> stream_ends_{};
   std::array<Place, 16 * kSlots> ends_;  // Of the latest instructions.
+
+  std::jthread flusher_;  // So that a job that hangs has its trace. Last, since it uses the rest.
 };
 
 }  // namespace lockstep::detail

@@ -34,6 +34,12 @@ class Direct : public Task {
 
   [[nodiscard]] std::uint64_t meeting() const noexcept final { return plan.meeting; }
 
+  [[nodiscard]] int peer() const noexcept final {
+    const lks_collective& call = plan.collective;
+    return plan.meeting != 0 ? -1
+                             : plan.membership->in_job(call.kind == LKS_SEND ? call.to : call.from);
+  }
+
  protected:
   [[nodiscard]] virtual lks_buffer place_of(const Binding& binding) { return binding.device; }
   [[nodiscard]] virtual Progress advance(const Context& /*context*/, Channel::Request& own) {

@@ -14,6 +14,9 @@ namespace lockstep::bench {
 void all_reduce() {
   Env env;
   const Communicator world = join(env);
+  if (world.size() == 1)
+    env.log(LogLevel::warning,
+            "one rank exchanges nothing. Try: lockstep run -n 2 -- lockstep bench all-reduce");
   const double ranks = world.size();
   for (const int bytes : {8, 1 << 10, 1 << 16, 1 << 20, 1 << 26}) {
     const Tensor x = empty(env, {bytes / 4});

@@ -59,6 +59,9 @@ class Task {
 
   // For a trace: the same on all ranks that take part in one collective. Else 0.
   [[nodiscard]] virtual std::uint64_t meeting() const noexcept { return 0; }
+
+  // For a trace: the one rank of the job that a message waits for. Else -1.
+  [[nodiscard]] virtual int peer() const noexcept { return -1; }
 };
 
 // A task of up to this size is built inside its node, and needs no allocation.
