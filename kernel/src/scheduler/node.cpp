@@ -1,5 +1,7 @@
 #include "scheduler/node.hpp"
 
+#include <lockstep/plugin/detail/prefetch.hpp>
+
 namespace lockstep::detail {
 namespace {
 
@@ -14,13 +16,7 @@ FailurePtr failure_in(const Binding& binding) {
   return marks.find(binding.device.offset, binding.size);
 }
 
-void prefetch_to_write(const void* address) {
-#if defined(__x86_64__)
-  asm("prefetchw (%0)" : : "r"(address));  // The builtin would only read, without -mprfchw.
-#else
-  __builtin_prefetch(address, 1);
-#endif
-}
+using plugin::detail::prefetch_to_write;
 
 }  // namespace
 

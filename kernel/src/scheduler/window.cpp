@@ -92,6 +92,11 @@ void Window::add_edge(Node& node, NodeId predecessor) noexcept {
 }
 
 std::optional<std::size_t> Window::free_slot() {
+  // A program that awaits each result stays on a few nodes, which are then in the cache.
+  if (cursor_ % 64 == 0) {
+    reclaim_all();
+    if (occupied_ == 0) cursor_ = 0;
+  }
   if (free_.contains(cursor_)) return cursor_;
   return first_slot(cursor_, [this](std::size_t word) {
     reclaim(word);
@@ -108,6 +113,10 @@ void Window::reclaim(std::size_t word) {
   }
 }
 
+void Window::reclaim_all() {
+  for (std::size_t word = 0; word < kSlotWords; ++word) reclaim(word);
+}
+
 bool Window::has_room() {
   const std::scoped_lock lock(lock_);
   return occupied_ < kSlots || finished_.any();
@@ -115,7 +124,7 @@ bool Window::has_room() {
 
 Activity Window::activity() {
   const std::scoped_lock lock(lock_);
-  for (std::size_t word = 0; word < kSlotWords; ++word) reclaim(word);
+  reclaim_all();
   const NodeId oldest =
       std::ranges::min(occupants_, {}, [](NodeId id) { return id - 1; });  // 0 comes last.
   return {horizon_ / kSlots - 1 - occupied_, occupied_,

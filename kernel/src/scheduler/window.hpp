@@ -58,6 +58,7 @@ class Window {
   void add_ancestors(const Node& node, SlotMask& found);
   [[nodiscard]] std::optional<std::size_t> free_slot();
   void reclaim(std::size_t word);
+  void reclaim_all();
   [[nodiscard]] bool may_be_pending(NodeId id) const {
     return id != 0 && occupants_[slot_of(id)] == id;
   }

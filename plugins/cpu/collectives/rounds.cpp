@@ -1,5 +1,7 @@
 #include "collectives/rounds.hpp"
 
+#include <lockstep/plugin/detail/prefetch.hpp>
+
 namespace lockstep::cpu {
 
 int Rounds::test() {
@@ -20,6 +22,8 @@ int Rounds::test() {
       if (state == LKS_REQUEST_WAITING) check_absent();
       break;
     }
+    // All have finished reading it, and none polls it yet.
+    plugin::detail::prefetch_to_write(&group_.slot(group_.rank(), round_ + 1));
     check_agreement();
     group_.note_collected();
     if (collect()) return LKS_REQUEST_DONE;
