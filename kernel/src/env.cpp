@@ -108,26 +108,28 @@ void Env::close() {
   if (detail::InsideInstruction::now()) {
     throw Error(ErrorCode::invalid_argument, "cannot close an Env inside an instruction");
   }
-  if (!detail::begin_shutdown(detail::Internals::core(*this), Phase::closing)) return;
-  if (const auto failure = detail::shut_down(*this, true)) std::rethrow_exception(failure);
+  const Runtime runtime = *this;  // As in abort.
+  if (!detail::begin_shutdown(detail::Internals::core(runtime), Phase::closing)) return;
+  if (const auto failure = detail::shut_down(runtime, true)) std::rethrow_exception(failure);
 }
 
 void Env::abort() noexcept {
-  detail::Core& core = detail::Internals::core(*this);
+  const Runtime runtime = *this;  // A thread that sees the new phase may destroy the Env.
+  detail::Core& core = detail::Internals::core(runtime);
   if (!detail::begin_shutdown(core, Phase::aborted)) return;
   detail::Executor& executor = core.scheduler.executor();
   executor.drop_pending(std::make_exception_ptr(Error(ErrorCode::aborted, "the Env was aborted")));
   try {
     core.events[kEnvAborted].emit_to_all();
   } catch (const std::exception& error) {
-    log(LogLevel::error, error.what());
+    runtime.log(LogLevel::error, error.what());
   }
   const bool idle = core.scheduler.abandon(detail::kAbortPatience);
-  if (!idle || core.device.abandoned()) detail::keep_for_good(*this);
+  if (!idle || core.device.abandoned()) detail::keep_for_good(runtime);
   core.events.clear();
   if (core.tracer) core.tracer->finish();
   for (const auto& failure : executor.failures().take_unseen())
-    log(LogLevel::error, failure->error.what());
+    runtime.log(LogLevel::error, failure->error.what());
 }
 
 }  // namespace lockstep

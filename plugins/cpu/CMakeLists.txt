@@ -34,6 +34,9 @@ target_link_libraries(lockstep_cpu PRIVATE ${DNNL_LIBRARY} hwy::hwy OpenMP::Open
 # Each target compiles every kernel once more. AVX-512, AVX2 and the baseline cover what matters.
 target_compile_definitions(lockstep_cpu PRIVATE
   "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_AVX3_DL|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128)")
+if(LOCKSTEP_SANITIZE)
+  target_compile_definitions(lockstep_cpu PRIVATE HWY_COMPILE_ONLY_STATIC)
+endif()
 
 install(TARGETS lockstep_cpu LIBRARY DESTINATION lib/lockstep)
 

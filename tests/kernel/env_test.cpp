@@ -76,6 +76,22 @@ TEST_P(LifeCycle, AHostFunctionMayAbortItButNotCloseIt) {
   EXPECT_TRUE(eventually([&] { return env.phase() == Phase::aborted; }));
 }
 
+TEST_P(LifeCycle, ItMayBeDestroyedWhileAHostFunctionAbortsIt) {
+  auto inner = std::make_unique<Env>(on(GetParam()));
+  std::atomic<bool> is_gone = false;
+  std::atomic<bool> has_returned = false;
+  inner->events()[kEnvAborted].listen(
+      {"", [&](const std::any&) { EXPECT_TRUE(eventually([&] { return is_gone.load(); })); }});
+  inner->submit("aborter", [&has_returned, own = inner.get()] {
+    own->abort();
+    has_returned = true;
+  });
+  EXPECT_TRUE(eventually([&] { return inner->phase() == Phase::aborted; }));
+  inner.reset();
+  is_gone = true;
+  EXPECT_TRUE(eventually([&] { return has_returned.load(); }));
+}
+
 TEST_P(LifeCycle, AfterwardsAnInstructionRunsAtOnceOnItsSubmitter) {
   const Buffer x = holding(env, {4});
   env.close();
