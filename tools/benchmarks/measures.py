@@ -30,13 +30,20 @@ class Row:
     target: float | None  # The least that the peer's cost divided by Lockstep's should be.
 
 
+def in_turns(programs: dict[str, Command], turns: int) -> Iterator[tuple[str, Command]]:
+    """Forth and back, so that none always runs first on a host whose state drifts."""
+    order = list(programs.items())
+    for turn in range(turns):
+        yield from reversed(order) if turn % 2 else order
+
+
 def tasks() -> Samples:
     programs: dict[str, Command] = {
         "lockstep": [LOCKSTEP, "bench", "tasks"],
         "taskflow": [PEERS / "taskflow"],
         "serial": [PEERS / "serial"],
     }
-    for name, command in programs.items():
+    for name, command in in_turns(programs, 2):
         for graph, work, cost in run(command).rows():
             yield f"{name} {graph} {work}", float(cost)
 
@@ -46,7 +53,7 @@ def all_reduce() -> Samples:
         "lockstep": launch(2, LOCKSTEP, "bench", "all-reduce"),
         "mpi": ["mpirun.openmpi", "--allow-run-as-root", "-n", "2", PEERS / "all_reduce_mpi"],
     }
-    for name, command in programs.items():
+    for name, command in in_turns(programs, 4):
         for size, cost in run(command).rows():
             yield f"{name} {size}", float(cost)
 
