@@ -137,7 +137,8 @@ TEST_F(Trace, ShowsTheThreadsThatHelpWithAnOperation) {
     const Tensor y = empty(env, {1});
     Operation(env, "deferred.meet")(Type::f32, {y, 4});
   }
-  EXPECT_EQ(std::ranges::count_if(spans(), [](const Json& span) { return span["cat"] == "help"; }),
+  // The submitter starts the loop without a seat, so the helpers may get all four pieces.
+  EXPECT_GE(std::ranges::count_if(spans(), [](const Json& span) { return span["cat"] == "help"; }),
             3);
 }
 
