@@ -16,7 +16,11 @@ class DefaultFloatMode {
   DefaultFloatMode(const DefaultFloatMode&) = delete;
   DefaultFloatMode& operator=(const DefaultFloatMode&) = delete;
   ~DefaultFloatMode() {
-    if (!was_default_ || !is_default()) fesetmode(was_default_ ? FE_DFL_MODE : &saved_);
+    if (was_default_) {
+      restore();
+    } else {
+      fesetmode(&saved_);
+    }
   }
 
   // After a user's function, which may have changed the mode.

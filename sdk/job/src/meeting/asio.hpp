@@ -13,6 +13,9 @@
 
 #include <chrono>
 #include <optional>
+#include <thread>
+
+#include <lockstep/plugin/detail/blocked_signals.hpp>
 
 namespace lockstep::detail {
 
@@ -24,6 +27,23 @@ using Failure = boost::system::error_code;
 inline Socket adopt(asio::io_context& context, int descriptor) {
   return {context, asio::generic::stream_protocol(AF_UNSPEC, 0), descriptor};
 }
+
+// Runs a context on a thread that gets no signal, and stops it at its own end. So it comes after
+// all that the handlers use.
+class ContextThread {
+ public:
+  explicit ContextThread(asio::io_context& context) : context_(context) {
+    const plugin::detail::BlockedSignals blocked;
+    thread_ = std::jthread([&context] { context.run(); });
+  }
+  ContextThread(const ContextThread&) = delete;
+  ContextThread& operator=(const ContextThread&) = delete;
+  ~ContextThread() { context_.stop(); }
+
+ private:
+  asio::io_context& context_;
+  std::jthread thread_;
+};
 
 // Runs one asynchronous step on a context that has nothing else to do. If that takes too long, the
 // socket is closed and the result is asio::error::timed_out.

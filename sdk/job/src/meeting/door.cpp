@@ -9,10 +9,8 @@
 
 #include <array>
 #include <list>
-#include <thread>
 
 #include <lockstep/error.hpp>
-#include <lockstep/plugin/detail/blocked_signals.hpp>
 #include <lockstep/plugin/detail/own_descriptor.hpp>
 
 #include "meeting/token.hpp"
@@ -77,17 +75,11 @@ class Door::Service {
     port = acceptor_.local_endpoint().port();
     kept_from_children_.borrow(acceptor_.native_handle());
     accept();
-    const plugin::detail::BlockedSignals blocked;
-    thread_ = std::thread([this] { context_.run(); });
+    thread_.emplace(context_);
   }
 
   Service(const Service&) = delete;
   Service& operator=(const Service&) = delete;
-
-  ~Service() {
-    context_.stop();
-    thread_.join();
-  }
 
   int port = 0;
 
@@ -179,7 +171,7 @@ class Door::Service {
   plugin::detail::OwnDescriptor kept_from_children_;
   asio::steady_timer retry_{context_};
   std::list<CallerPtr> callers_;
-  std::thread thread_;
+  std::optional<ContextThread> thread_;
 };
 
 Door::Door(const Endpoint& where, Pass pass, std::function<void(int)> admit)

@@ -7,12 +7,10 @@
 #include <map>
 #include <mutex>
 #include <set>
-#include <thread>
 #include <tuple>
 #include <vector>
 
 #include <lockstep/error.hpp>
-#include <lockstep/plugin/detail/blocked_signals.hpp>
 #include <lockstep/plugin/detail/own_descriptor.hpp>
 
 #include "meeting/asio.hpp"
@@ -34,18 +32,13 @@ class StoreServer::Service {
     acceptor_.assign({AF_UNIX, 0}, listener);
     kept_from_children_.borrow(listener);
     accept();
-    const plugin::detail::BlockedSignals blocked;
-    thread_ = std::thread([this] { context_.run(); });
+    thread_.emplace(context_);
   }
 
   Service(const Service&) = delete;
   Service& operator=(const Service&) = delete;
 
-  ~Service() {
-    door_.reset();
-    context_.stop();
-    thread_.join();
-  }
+  ~Service() { door_.reset(); }
 
   int open_door(const Endpoint& where, const std::string& token) {
     const auto admit = [this](int socket) {
@@ -247,7 +240,7 @@ class StoreServer::Service {
   std::mutex mutex_;
   Reports reports_;  // Guarded by mutex_.
 
-  std::thread thread_;
+  std::optional<ContextThread> thread_;
 };
 
 StoreServer::StoreServer(int ranks, const std::string& name, Owner owner)
