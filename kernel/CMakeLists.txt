@@ -31,6 +31,7 @@ lockstep_library(kernel
   src/scheduler/workers.cpp
   src/trace/trace_file.cpp
   src/trace/tracer.cpp)
+lockstep_install_headers(detail/task.hpp)
 target_compile_definitions(lockstep_kernel PRIVATE BOOST_DLL_USE_STD_FS)
 target_link_libraries(lockstep_kernel
   PUBLIC Lockstep::plugin

@@ -8,7 +8,7 @@
 #include <fstream>
 
 #include <lockstep/detail/backend.hpp>
-#include <lockstep/plugin/call.hpp>
+#include <lockstep/plugin/detail/call.hpp>
 
 #include "plugin.hpp"
 
@@ -66,7 +66,7 @@ void describe_tables(const Tables& loaded, Json& plugin) {
                                     {"types", names_in(entry.types, plugin::type_name)}});
   }
   if (loaded.collectives)
-    plugin["collectives"] = names_in(loaded.collectives->kinds, plugin::collective_name);
+    plugin["collectives"] = names_in(loaded.collectives->kinds, plugin::detail::collective_name);
 }
 
 Json health_of(const Tables& tables, const std::string& pci) {

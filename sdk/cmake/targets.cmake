@@ -30,6 +30,16 @@ include(${CMAKE_CURRENT_LIST_DIR}/plugin.cmake)
 find_package(fmt REQUIRED)
 find_package(Threads REQUIRED)
 
+# lockstep_install_headers(FILE...): those under include/, but from a detail folder only the ones
+# given, which public headers include.
+function(lockstep_install_headers)
+  install(DIRECTORY include/ DESTINATION include PATTERN detail EXCLUDE)
+  foreach(file IN LISTS ARGN)
+    cmake_path(GET file PARENT_PATH folder)
+    install(FILES include/lockstep/${file} DESTINATION include/lockstep/${folder})
+  endforeach()
+endfunction()
+
 # lockstep_library(NAME SOURCE...): Lockstep::NAME, with the headers under include/.
 function(lockstep_library name)
   set(target lockstep_${name})
@@ -47,7 +57,6 @@ function(lockstep_library name)
     LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib
     INSTALL_RPATH $ORIGIN)
   install(TARGETS ${target} EXPORT Lockstep LIBRARY DESTINATION lib)
-  install(DIRECTORY include/ DESTINATION include)
 endfunction()
 
 # lockstep_plugin(NAME FOLDER SOURCE...): FOLDER/liblockstep_NAME.so. It sees the plugin SDK alone.

@@ -33,6 +33,7 @@ lockstep_library(job
   src/meeting/token.cpp
   src/meeting/topology.cpp
   src/meeting/venue.cpp)
+lockstep_install_headers(detail/sharing.hpp detail/stop_signals.hpp)
 target_include_directories(lockstep_job SYSTEM PRIVATE ${SODIUM_INCLUDE_DIR})
 target_link_libraries(lockstep_job
   PUBLIC Lockstep::tensor

@@ -5,7 +5,7 @@ target_include_directories(lockstep_plugin INTERFACE
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
 set_target_properties(lockstep_plugin PROPERTIES EXPORT_NAME plugin)
 install(TARGETS lockstep_plugin EXPORT Lockstep)
-install(DIRECTORY include/ DESTINATION include)
+lockstep_install_headers(plugin/detail/signature.hpp)
 
 # What `lockstep new-plugin` copies.
 foreach(file IN ITEMS CMakeLists.txt README.md core_set.cpp device.hpp example.cpp plugin.cpp)

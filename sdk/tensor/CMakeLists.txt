@@ -8,6 +8,7 @@ lockstep_library(tensor
   src/shape.cpp
   src/standard.cpp
   src/tensor.cpp)
+lockstep_install_headers(detail/native.hpp)
 target_link_libraries(lockstep_tensor PUBLIC Lockstep::kernel)
 
 # The argument checks, which the libraries above this one share. They are not installed.

@@ -24,6 +24,7 @@ lockstep_library(train
   src/trainer.cpp
   src/training.cpp
   src/tuning.cpp)
+lockstep_install_headers()
 target_link_libraries(lockstep_train
   PUBLIC Lockstep::job
   PRIVATE lockstep_checks nlohmann_json::nlohmann_json)

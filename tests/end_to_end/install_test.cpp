@@ -1,4 +1,5 @@
 #include <regex>
+#include <set>
 
 #include "end_to_end/installed.hpp"
 
@@ -34,6 +35,21 @@ TEST_F(Installed, HeadersIncludeNoOtherLibrary) {
     EXPECT_FALSE(std::regex_search(read_file(entry), foreign)) << entry;
   }
   EXPECT_GT(headers, 20);
+}
+
+TEST_F(Installed, TheDetailHeadersAreThoseThatOthersInclude) {
+  const std::regex line("#include <(lockstep/[a-z/]*detail/[^>]*)>");
+  std::set<std::string> installed;
+  std::set<std::string> included;
+  for (const auto& entry : fs::recursive_directory_iterator(tree / "include")) {
+    if (!entry.is_regular_file()) continue;
+    if (entry.path().parent_path().filename() == "detail")
+      installed.insert(entry.path().lexically_relative(tree / "include"));
+    const std::string text = read_file(entry);
+    included.insert(std::sregex_token_iterator(text.begin(), text.end(), line, 1), {});
+  }
+  EXPECT_FALSE(included.empty());
+  EXPECT_EQ(installed, included);
 }
 
 TEST_F(Installed, APluginExportsOneFunctionAndLinksNothingOfLockstep) {

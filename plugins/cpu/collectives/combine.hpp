@@ -5,11 +5,11 @@
 #include <span>
 
 #include <lockstep/plugin/abi.h>
-#include <lockstep/plugin/shard_tree.hpp>
+#include <lockstep/plugin/detail/tree_layout.hpp>
 
 namespace lockstep::cpu {
 
-using plugin::Term;
+using plugin::detail::Term;
 
 class Combiner {
  public:

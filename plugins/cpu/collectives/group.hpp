@@ -17,7 +17,7 @@
 #include <string_view>
 #include <vector>
 
-#include <lockstep/plugin/call.hpp>
+#include <lockstep/plugin/detail/call.hpp>
 #include <lockstep/plugin/doorbell.hpp>
 #include <lockstep/plugin/error.hpp>
 
@@ -30,7 +30,7 @@ struct alignas(128) Slot {
   static constexpr std::size_t kBytes = std::size_t{64} << 10U;
 
   std::atomic<std::uint64_t> round;  // The latest that this slot has carried, counted from 1.
-  plugin::Call call;
+  plugin::detail::Call call;
   alignas(32) std::array<std::byte, kBytes + 32> bytes;
 
   [[nodiscard]] std::byte* data(std::size_t size) { return bytes.data() + (size <= 32 ? 0 : 32); }
@@ -89,7 +89,7 @@ class Group {
   void show(int peer, const std::byte* data, std::size_t size) {
     if (mirror_) attach(peer, {data, size});
   }
-  void post(std::uint64_t round, const plugin::Call& call);
+  void post(std::uint64_t round, const plugin::detail::Call& call);
 
   void write_pipe(int to, std::span<const std::byte> bytes);
   void read_pipe(int from, std::span<std::byte> bytes);
@@ -167,7 +167,7 @@ class Watch {
 
   // Why the peer will never answer, or nothing while it still may.
   [[nodiscard]] std::optional<plugin::Error> verdict(const Group& group, int peer,
-                                                     const plugin::Call& call) const;
+                                                     const plugin::detail::Call& call) const;
 
  private:
   using Clock = std::chrono::steady_clock;

@@ -41,7 +41,7 @@ struct Mirror::Head {
   Kind kind;
   std::uint64_t number = 0;  // A round, or a pipe's counter.
   std::uint64_t offset = 0;  // In the slot, or from the first mailbox.
-  plugin::Call call{};
+  plugin::detail::Call call{};
 };
 
 Mirror::Mirror(Group& group, const lks_group& given) : group_(group), peers_(given.size) {

@@ -16,7 +16,7 @@
 
 namespace lockstep::cpu {
 
-using plugin::TreeLayout;
+using plugin::detail::TreeLayout;
 
 // What a reduction would otherwise allocate each time. Only one is open at a time.
 struct ReductionScratch {

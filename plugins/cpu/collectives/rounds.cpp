@@ -38,10 +38,10 @@ bool Rounds::all_have_posted() {
 }
 
 void Rounds::check_agreement() const {
-  const plugin::Call& first = group_.slot(0, round_).call;
+  const plugin::detail::Call& first = group_.slot(0, round_).call;
   for (int rank = 1; rank < group_.size(); ++rank) {
-    const plugin::Call& other = group_.slot(rank, round_).call;
-    if (other != first) group_.raise(plugin::disagreement(0, first, rank, other));
+    const plugin::detail::Call& other = group_.slot(rank, round_).call;
+    if (other != first) group_.raise(plugin::detail::disagreement(0, first, rank, other));
   }
 }
 

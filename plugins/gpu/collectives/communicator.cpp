@@ -59,8 +59,8 @@ class Communicator::Request final : public plugin::Request {
     stream.record(marks_->before);
     number_ = link_->begin(
         collective.kind == LKS_RECEIVE
-            ? plugin::Call::message(LKS_RECEIVE, collective.type, collective.receive_count)
-            : plugin::Call::of(collective));
+            ? plugin::detail::Call::message(LKS_RECEIVE, collective.type, collective.receive_count)
+            : plugin::detail::Call::of(collective));
     // The host records an event before this request is enqueued only if it has failed.
     stream.set_guest([link = owner.link_] {
       link->fail({LKS_ABORTED, "a collective was given up"});

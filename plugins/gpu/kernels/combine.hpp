@@ -4,13 +4,13 @@
 #include <cstddef>
 #include <span>
 
-#include <lockstep/plugin/shard_tree.hpp>
+#include <lockstep/plugin/detail/tree_layout.hpp>
 
 #include "stream.hpp"
 
 namespace lockstep::gpu {
 
-using plugin::Term;
+using plugin::detail::Term;
 
 inline constexpr std::size_t kMostTerms = 8;
 

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include <lockstep/communicator.hpp>
-#include <lockstep/plugin/call.hpp>
+#include <lockstep/plugin/detail/call.hpp>
 
 #include "checks.hpp"
 #include "membership.hpp"
@@ -59,7 +59,7 @@ void in_place(Membership& membership, const lks_collective& collective, const Te
 
 void from_to(Membership& membership, const lks_collective& collective, const Tensor& x,
              const Tensor& y) {
-  check_apart(plugin::collective_name(collective.kind), x, y);
+  check_apart(plugin::detail::collective_name(collective.kind), x, y);
   const std::array<Use, 2> uses{{{&x.buffer(), Access::read}, {&y.buffer(), Access::write}}};
   membership.submit(collective, uses, 1, 1);
 }

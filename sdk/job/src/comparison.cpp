@@ -7,11 +7,11 @@
 namespace lockstep::detail {
 namespace {
 
-using plugin::Call;
+using plugin::detail::Call;
 
 [[noreturn]] void disagree(int rank, const Call& call, int other_rank, const Call& other) {
   throw Error(ErrorCode::invalid_argument,
-              plugin::disagreement(rank, call, other_rank, other).what());
+              plugin::detail::disagreement(rank, call, other_rank, other).what());
 }
 
 Call receipt_of(const lks_collective& collective, std::int16_t side) {

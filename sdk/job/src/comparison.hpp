@@ -7,7 +7,7 @@
 #include <mutex>
 #include <vector>
 
-#include <lockstep/plugin/call.hpp>
+#include <lockstep/plugin/detail/call.hpp>
 
 #include "channel.hpp"
 #include "loans.hpp"
@@ -30,8 +30,8 @@ class Comparison {
   const lks_collective collective_;
   const bool is_message_;
   const int rank_;
-  plugin::Call own_;
-  std::vector<plugin::Call> theirs_;
+  plugin::detail::Call own_;
+  std::vector<plugin::detail::Call> theirs_;
   Loans loans_;
   std::unique_ptr<Channel::Request> request_;
 };

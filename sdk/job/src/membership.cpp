@@ -6,7 +6,7 @@
 
 #include <lockstep/detail/backend.hpp>
 #include <lockstep/env.hpp>
-#include <lockstep/plugin/call.hpp>
+#include <lockstep/plugin/detail/call.hpp>
 
 #include "exchanges.hpp"
 
@@ -67,7 +67,7 @@ const Buffer& Membership::turn_with(std::vector<Buffer>& turns, int peer) {
 void Membership::submit(const lks_collective& collective, std::span<const Use> uses, int inputs,
                         int output) {
   const int kind = collective.kind;
-  const std::string_view name = plugin::collective_name(kind);
+  const std::string_view name = plugin::detail::collective_name(kind);
   if (runtime_.phase() > Phase::closing) throw shut_down();
   if (!carrier().has(kind)) {
     throw Error(ErrorCode::unsupported,

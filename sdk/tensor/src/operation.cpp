@@ -14,8 +14,8 @@ namespace lockstep {
 namespace {
 
 using detail::refuse;
-using plugin::ArgumentKind;
-using plugin::kMaxArguments;
+using plugin::detail::ArgumentKind;
+using plugin::detail::kMaxArguments;
 
 bool is_buffer(ArgumentKind kind) {
   return kind != ArgumentKind::integer && kind != ArgumentKind::real;
@@ -73,7 +73,7 @@ class Operation::Call {
  private:
   decltype(lks_operation::run) run_;
   const void* data_;
-  plugin::Signature signature_;
+  plugin::detail::Signature signature_;
   Type type_;
   std::array<std::int64_t, kMaxArguments> numbers_{};
 };
@@ -85,7 +85,7 @@ Operation::Operation(const Runtime& runtime, std::string_view name)
   const auto& all = detail::tables_of(runtime).operations;
   const auto found = std::ranges::find(all, name, &lks_operation::name);
   if (found == all.end()) return;
-  const auto parsed = plugin::parse_signature(found->signature);
+  const auto parsed = plugin::detail::parse_signature(found->signature);
   if (!parsed) {
     throw Error(ErrorCode::unsupported,
                 fmt::format(R"(the {} backend gives "{}" the broken signature "{}")", backend_,

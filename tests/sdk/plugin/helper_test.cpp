@@ -2,9 +2,9 @@
 
 #include <set>
 
+#include <lockstep/plugin/detail/signature.hpp>
 #include <lockstep/plugin/error.hpp>
 #include <lockstep/plugin/shard_tree.hpp>
-#include <lockstep/plugin/signature.hpp>
 
 namespace lockstep::plugin {
 namespace {
@@ -43,7 +43,9 @@ TEST(ShardTree, TheFirstPartsGetOneMore) {
 }
 
 TEST(Signatures, AreReadOrRefused) {
-  using enum ArgumentKind;
+  using detail::parse_signature;
+  using detail::Signature;
+  using enum detail::ArgumentKind;
   EXPECT_EQ(parse_signature("write y, read x, update z, int n, real r"),
             (Signature{{write, read, update, integer, real}, 5}));
   EXPECT_FALSE(parse_signature("write y, float x"));

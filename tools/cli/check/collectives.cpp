@@ -3,7 +3,7 @@
 #include <cmath>
 #include <thread>
 
-#include <lockstep/plugin/call.hpp>
+#include <lockstep/plugin/detail/call.hpp>
 #include <lockstep/plugin/reduction.hpp>
 #include <lockstep/plugin/shard_tree.hpp>
 
@@ -138,7 +138,7 @@ void expect(const Party& party, lks_collective call, bool in_place = false) {
   party.rig.finish(party.stream());
 
   const std::string what =
-      fmt::format("{}{} on rank {} of {}", plugin::Call::of(call).describe(),
+      fmt::format("{}{} on rank {} of {}", plugin::detail::Call::of(call).describe(),
                   in_place ? " in place" : "", party.place.rank, party.place.world_size);
   if (output && role.output) expect_exactly(what, output->result(what), *role.output);
   for (std::size_t i = 0; i < inputs.size(); ++i)
@@ -241,7 +241,7 @@ Checks collective_checks() {
                  check_barrier, true}};
   for (int kind = LKS_BROADCAST; kind <= LKS_SHARD_SUM; ++kind) {
     if (kind == LKS_RECEIVE) continue;  // It is tried with the sends.
-    checks.push_back({fmt::format("collectives.{}", plugin::collective_name(kind)),
+    checks.push_back({fmt::format("collectives.{}", plugin::detail::collective_name(kind)),
                       "It gives what abi.h defines, in every type and at any length",
                       "collectives.barrier",
                       [kind](const BarePlugin& plugin) { return check_kind(plugin, kind); }, true});

@@ -4,7 +4,7 @@
 #include <cstring>
 #include <set>
 
-#include <lockstep/plugin/signature.hpp>
+#include <lockstep/plugin/detail/signature.hpp>
 
 #include "check/checks.hpp"
 
@@ -24,7 +24,7 @@ void check_operations(const detail::Tables& tables) {
     if (!name.starts_with("lks.") && !name.starts_with(own))
       fail(R"(the operation "{}" starts with neither "lks." nor "{}")", name, own);
     if (!seen.insert(name).second) fail("it lists {} twice", name);
-    if (!plugin::parse_signature(entry.signature))
+    if (!plugin::detail::parse_signature(entry.signature))
       fail("{} has the broken signature \"{}\"", name, entry.signature);
     if (entry.types == 0) fail("{} has no types", name);
   }

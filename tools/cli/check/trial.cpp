@@ -10,7 +10,7 @@
 namespace lockstep::check {
 namespace {
 
-using plugin::ArgumentKind;
+using plugin::detail::ArgumentKind;
 
 bool is_buffer(ArgumentKind kind) {
   return kind != ArgumentKind::integer && kind != ArgumentKind::real;
@@ -22,7 +22,8 @@ std::string check_operation(const BarePlugin& plugin, const Reference& reference
   if (entry == all.end())
     conclude(kNotSupported, reference.is_core ? "it is in the core set, which training needs"
                                               : "the core set stands in for it");
-  if (plugin::parse_signature(entry->signature) != plugin::parse_signature(reference.signature))
+  if (plugin::detail::parse_signature(entry->signature) !=
+      plugin::detail::parse_signature(reference.signature))
     fail(R"(its signature is "{}", but must be "{}")", entry->signature, reference.signature);
 
   Rig rig(plugin);
@@ -73,7 +74,7 @@ Trial::Trial(Rig& rig, const lks_operation& operation, const char* signature, lk
     : type(of),
       rig_(rig),
       operation_(operation),
-      signature_(plugin::parse_signature(signature).value_or(plugin::Signature{})) {
+      signature_(plugin::detail::parse_signature(signature).value_or(plugin::detail::Signature{})) {
   std::istringstream words(signature);
   for (std::string argument; std::getline(words, argument, ',');)
     names_.push_back(argument.substr(argument.rfind(' ') + 1));

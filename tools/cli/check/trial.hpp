@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include <lockstep/plugin/signature.hpp>
+#include <lockstep/plugin/detail/signature.hpp>
 
 #include "check/array.hpp"
 
@@ -59,7 +59,7 @@ class Trial {
 
   Rig& rig_;
   const lks_operation& operation_;
-  const plugin::Signature signature_;
+  const plugin::detail::Signature signature_;
   std::vector<std::string> names_;
   mutable int queued_ = 0;  // A backlog takes time, so only the first few calls get one.
 };

@@ -5,7 +5,9 @@
 #include <functional>
 #include <memory>
 #include <span>
+#include <string>
 #include <utility>
+#include <vector>
 
 #include <lockstep/plugin/shard_tree.hpp>
 #include <lockstep/tensor.hpp>

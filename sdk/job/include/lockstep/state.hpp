@@ -78,11 +78,11 @@ class State {
     }
   }
 
-  // The members of a map, which a null state becomes when it gets one.
+  // The members of a map, which a null state becomes when it gets one. For a missing key, find
+  // gives null, and at throws with the keys that there are.
   State& operator[](std::string_view key);
   [[nodiscard]] const State* find(std::string_view key) const;
-  [[nodiscard]] const State& at(
-      std::string_view key) const;  // Throws, with the keys that there are.
+  [[nodiscard]] const State& at(std::string_view key) const;
 
   // The items of a list, which a null state becomes likewise.
   void push_back(State item);

@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-#include <lockstep/plugin/signature.hpp>
+#include <lockstep/plugin/detail/signature.hpp>
 #include <lockstep/tensor.hpp>
 
 namespace lockstep {
@@ -61,7 +61,7 @@ class Operation {
   std::string backend_;
   std::string name_;
   lks_operation entry_{0, "", "", 0, nullptr, nullptr};
-  plugin::Signature signature_;
+  plugin::detail::Signature signature_;
 };
 
 }  // namespace lockstep

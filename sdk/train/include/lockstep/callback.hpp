@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <exception>
 #include <functional>
+#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
@@ -17,6 +18,11 @@
 namespace lockstep {
 
 class Trainer;
+
+namespace detail {
+class Dispatcher;
+class Training;
+}  // namespace detail
 
 enum class TrainEvent : std::uint8_t {
   after_trainer_initialized,
@@ -51,16 +57,6 @@ enum class TrainEvent : std::uint8_t {
 // What comes with an event, for the length of the call. Asking at another event is an error.
 class EventInfo {
  public:
-  struct Parts {
-    GlobalBatch* batch = nullptr;
-    std::vector<Outputs>* outputs = nullptr;
-    const std::vector<Optimizer*>* optimizers = nullptr;
-    const Evaluation* evaluation = nullptr;
-    const std::exception_ptr* error = nullptr;
-  };
-
-  EventInfo(TrainEvent event, const Parts& parts) : event_(event), parts_(parts) {}
-
   [[nodiscard]] TrainEvent event() const noexcept { return event_; }
 
   // At train_batch_begin. The shards' batches may be changed.
@@ -79,6 +75,19 @@ class EventInfo {
   [[nodiscard]] const std::exception_ptr& error() const;
 
  private:
+  friend class detail::Dispatcher;
+  friend class detail::Training;
+
+  struct Parts {
+    GlobalBatch* batch = nullptr;
+    std::vector<Outputs>* outputs = nullptr;
+    const std::vector<Optimizer*>* optimizers = nullptr;
+    const Evaluation* evaluation = nullptr;
+    const std::exception_ptr* error = nullptr;
+  };
+
+  EventInfo(TrainEvent event, const Parts& parts) : event_(event), parts_(parts) {}
+
   TrainEvent event_;
   Parts parts_;
 };

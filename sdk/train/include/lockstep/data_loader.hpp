@@ -14,6 +14,10 @@
 
 namespace lockstep {
 
+namespace detail {
+class Training;
+}  // namespace detail
+
 inline constexpr std::int64_t kNoLimit = std::numeric_limits<std::int64_t>::max();
 
 struct LoaderOptions {
@@ -79,12 +83,16 @@ class Epoch {
   // Nothing at the end. What the dataset throws comes out here, at its own batch.
   [[nodiscard]] std::optional<GlobalBatch> next();
 
-  // Of the whole epoch: the number of batches, and a hash of their indices.
+  // Of the whole epoch, wherever this pass starts and ends.
   [[nodiscard]] std::int64_t batches() const noexcept;
-  [[nodiscard]] std::uint64_t digest() const noexcept;
 
  private:
+  friend class detail::Training;
   class Feed;
+
+  // A hash of all batches' indices. Checkpoints hold it, so it must not change.
+  [[nodiscard]] std::uint64_t digest() const noexcept;
+
   std::unique_ptr<Feed> feed_;
 };
 

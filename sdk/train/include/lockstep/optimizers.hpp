@@ -33,7 +33,7 @@ class Optimizer {
   virtual void load(const State& saved);
 
  protected:
-  Optimizer(std::string kind, double rate, std::optional<Parameters> parameters);
+  Optimizer(std::string kind, double rate, std::optional<Parameters> parameters = {});
 
   // `state` is this parameter's, and null at first.
   virtual void update(const std::string& name, const Tensor& parameter, const Tensor& gradient,

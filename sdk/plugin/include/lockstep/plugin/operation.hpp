@@ -19,8 +19,8 @@
 
 #include <lockstep/plugin/abi.h>
 #include <lockstep/plugin/backend.hpp>
+#include <lockstep/plugin/detail/signature.hpp>
 #include <lockstep/plugin/operations.h>
-#include <lockstep/plugin/signature.hpp>
 
 namespace lockstep::plugin {
 namespace detail {
@@ -71,7 +71,7 @@ struct Adapter<Function> {
 // A buffer parameter is an lks_buffer, or any type that can be made from one.
 template <auto Function>
 consteval lks_operation operation(const char* name, const char* signature, std::uint64_t types) {
-  const auto parsed = parse_signature(signature);
+  const auto parsed = detail::parse_signature(signature);
   if (!parsed || !detail::Adapter<Function>::matches(*parsed)) {
     throw Error(LKS_FAILED, "the function's parameters do not match the signature");
   }

@@ -1,4 +1,5 @@
-// What cuda.hpp and hip.hpp share.
+// What cuda.hpp and hip.hpp share. The public members of Native are public API, as those of Cuda
+// and Hip.
 #pragma once
 
 #include <array>

@@ -8,7 +8,7 @@
 #include <optional>
 #include <string_view>
 
-namespace lockstep::plugin {
+namespace lockstep::plugin::detail {
 
 enum class ArgumentKind : std::uint8_t { read, write, update, integer, real };
 
@@ -36,4 +36,4 @@ constexpr std::optional<Signature> parse_signature(std::string_view text) {
   return signature;
 }
 
-}  // namespace lockstep::plugin
+}  // namespace lockstep::plugin::detail

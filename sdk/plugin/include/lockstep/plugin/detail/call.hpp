@@ -10,7 +10,7 @@
 #include <lockstep/plugin/error.hpp>
 #include <lockstep/plugin/types.hpp>
 
-namespace lockstep::plugin {
+namespace lockstep::plugin::detail {
 
 constexpr std::string_view collective_name(int kind) {
   constexpr std::array<std::string_view, LKS_SHARD_SUM + 1> kNames{
@@ -66,4 +66,4 @@ struct Call {
                                     " called " + other_call.describe()};
 }
 
-}  // namespace lockstep::plugin
+}  // namespace lockstep::plugin::detail
