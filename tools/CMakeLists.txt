@@ -1,4 +1,4 @@
-find_package(Boost 1.74 REQUIRED)
+find_package(Boost 1.74 CONFIG REQUIRED)
 find_package(CLI11 2.1 REQUIRED)
 find_package(nlohmann_json 3.10 REQUIRED)
 find_path(HWLOC_INCLUDE_DIR hwloc.h REQUIRED)
@@ -47,6 +47,7 @@ lockstep_program(lockstep
   cli/run/relay.cpp
   cli/run/variables.cpp
   cli/trace.cpp)
+lockstep_unify(lockstep)
 target_include_directories(lockstep PRIVATE cli ${PROJECT_SOURCE_DIR}/sdk/job/src)
 target_compile_definitions(lockstep PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
 target_link_libraries(lockstep PRIVATE Lockstep::job CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json

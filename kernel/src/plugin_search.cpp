@@ -16,7 +16,7 @@ namespace lockstep::detail {
 namespace {
 
 namespace fs = std::filesystem;
-using Json = nlohmann::ordered_json;
+using OrderedJson = nlohmann::ordered_json;
 
 constexpr std::string_view kPrefix = "liblockstep_";
 constexpr std::string_view kSuffix = ".so";
@@ -50,7 +50,8 @@ std::vector<std::string> search_folders(const Config& config) {
 std::string first_accelerator(const Config& config, std::string& passed_over) {
   for (const auto& [name, file] : installed_plugins(config)) {
     if (name == "cpu") continue;
-    const Json plugin = Json::parse(probe_plugin(file.path, WrongSettings::are_thrown));
+    const OrderedJson plugin =
+        OrderedJson::parse(probe_plugin(file.path, WrongSettings::are_thrown));
     const bool is_ready = plugin.at("status") == "ready";
     if (is_ready && plugin.at("devices").at(0).at("accelerator") == true) return name;
     if (!is_ready)
@@ -142,11 +143,11 @@ std::string probe_plugin(const fs::path& file, WrongSettings wrong) {
       plugin::detail::run_child({kInstalledFolder / "probe", fs::absolute(file)}, kProbePatience);
 
   // The child describes what it knows before each step that may be its last.
-  Json plugin{{"status", "broken"}, {"reason", "while it starts"}};
+  OrderedJson plugin{{"status", "broken"}, {"reason", "while it starts"}};
   std::string noise;
   std::istringstream lines(child.output);
   for (std::string line; std::getline(lines, line);) {
-    Json report = Json::parse(line, nullptr, false);
+    OrderedJson report = OrderedJson::parse(line, nullptr, false);
     if (report.is_object() && report.contains("lockstep_probe")) {
       plugin = std::move(report["lockstep_probe"]);
     } else if (!line.empty()) {
@@ -162,7 +163,7 @@ std::string probe_plugin(const fs::path& file, WrongSettings wrong) {
     plugin["reason"] =
         fmt::format("it {} {}{}", fate, plugin.at("reason").get<std::string>(), noise);
   }
-  return plugin.dump(-1, ' ', false, Json::error_handler_t::replace);
+  return plugin.dump(-1, ' ', false, OrderedJson::error_handler_t::replace);
 }
 
 }  // namespace lockstep::detail

@@ -5,11 +5,20 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_path(DNNL_INCLUDE_DIR dnnl.h REQUIRED)
 find_library(DNNL_LIBRARY dnnl REQUIRED)
 
+# Each of these includes itself again for each of Highway's targets.
+set(vectorised
+  collectives/combine.cpp
+  operations/elementwise.cpp
+  operations/loss.cpp
+  operations/movement.cpp
+  operations/optimizers.cpp
+  operations/random.cpp
+  operations/reductions.cpp)
+
 lockstep_plugin(cpu lib/lockstep
   device.cpp
   memory_limit.cpp
   plugin.cpp
-  collectives/combine.cpp
   collectives/communicator.cpp
   collectives/group.cpp
   collectives/messages.cpp
@@ -18,14 +27,10 @@ lockstep_plugin(cpu lib/lockstep
   collectives/reduction.cpp
   collectives/rounds.cpp
   collectives/segment.cpp
-  operations/elementwise.cpp
-  operations/loss.cpp
   operations/matmul.cpp
-  operations/movement.cpp
   operations/onednn.cpp
-  operations/optimizers.cpp
-  operations/random.cpp
-  operations/reductions.cpp)
+  ${vectorised})
+lockstep_unify(lockstep_cpu ${vectorised})
 target_include_directories(lockstep_cpu PRIVATE .)
 target_include_directories(lockstep_cpu SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
 target_link_libraries(lockstep_cpu PRIVATE ${DNNL_LIBRARY} hwy::hwy OpenMP::OpenMP_CXX fmt::fmt

@@ -40,6 +40,7 @@ function(lockstep_gpu_plugin name folder vendor architectures)
   endforeach()
 
   lockstep_plugin(${name} ${folder} ${inputs})
+  lockstep_unify(lockstep_${name})
   list(JOIN architectures ", " architectures)
   target_compile_definitions(lockstep_${name} PRIVATE LOCKSTEP_GPU_ARCHITECTURES="${architectures}")
   target_include_directories(lockstep_${name} PRIVATE ${gpu} ${layer})

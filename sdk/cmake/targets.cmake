@@ -5,6 +5,8 @@ if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "The kind of build" FORCE)
 endif()
 
+option(LOCKSTEP_UNIFY "Compile the sources of a folder as one file" ON)
+
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
@@ -30,6 +32,23 @@ include(${CMAKE_CURRENT_LIST_DIR}/plugin.cmake)
 find_package(fmt REQUIRED)
 find_package(Threads REQUIRED)
 
+# lockstep_unify(TARGET [FILE...]): compiles the target's C++ sources of each folder as one file,
+# but for those given, because the compiler and the linter spend most of their time on headers.
+# Clang's analyzer looks into included sources only if that file's name has "UnifiedSource".
+function(lockstep_unify target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${LOCKSTEP_UNIFY} UNITY_BUILD_MODE GROUP
+    UNITY_BUILD_CODE_BEFORE_INCLUDE "// NOLINTNEXTLINE(bugprone-suspicious-include)")
+  # GCC would take the included sources for headers.
+  target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+  get_target_property(sources ${target} SOURCES)
+  list(REMOVE_ITEM sources ${ARGN})
+  foreach(source IN LISTS sources)
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME folder)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP UnifiedSource_${folder})
+  endforeach()
+endfunction()
+
 # lockstep_install_headers(FILE...): those under include/, but from a detail folder only the ones
 # given, which public headers include.
 function(lockstep_install_headers)
@@ -51,6 +70,7 @@ function(lockstep_library name)
     PRIVATE src)
   target_link_libraries(${target} PRIVATE fmt::fmt)
   lockstep_limit_exports(${target} library.map)
+  lockstep_unify(${target})
   set_target_properties(${target} PROPERTIES
     EXPORT_NAME ${name}
     SOVERSION ${PROJECT_VERSION_MAJOR}

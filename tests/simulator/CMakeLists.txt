@@ -1,6 +1,6 @@
 # The simulated device, and the GPU plugins built against it: simcuda and simhip.
 include(${PROJECT_SOURCE_DIR}/plugins/gpu/gpu.cmake)
-find_package(Boost 1.74 REQUIRED COMPONENTS context)
+find_package(Boost 1.74 CONFIG REQUIRED COMPONENTS context)
 
 add_compile_options(-O2)
 
@@ -14,6 +14,7 @@ add_library(simulator SHARED
   src/nccl.cpp
   src/nvml.cpp
   src/streams.cpp)
+lockstep_unify(simulator)
 target_compile_options(simulator PRIVATE -O3)
 target_include_directories(simulator PUBLIC include)
 target_link_libraries(simulator PRIVATE Lockstep::plugin Boost::context Threads::Threads)

@@ -15,20 +15,20 @@ namespace lockstep::cli {
 namespace {
 
 namespace fs = std::filesystem;
-using Json = nlohmann::ordered_json;
+using OrderedJson = nlohmann::ordered_json;
 
-Json probed(const std::string& name, const fs::path& file, detail::WrongSettings wrong) {
-  Json plugin{{"name", name}, {"path", file.string()}};
-  plugin.update(Json::parse(detail::probe_plugin(file, wrong)));
+OrderedJson probed(const std::string& name, const fs::path& file, detail::WrongSettings wrong) {
+  OrderedJson plugin{{"name", name}, {"path", file.string()}};
+  plugin.update(OrderedJson::parse(detail::probe_plugin(file, wrong)));
   return plugin;
 }
 
-void print_json(const Json& value) {
-  fmt::print("{}\n", value.dump(2, ' ', false, Json::error_handler_t::replace));
+void print_json(const OrderedJson& value) {
+  fmt::print("{}\n", value.dump(2, ' ', false, OrderedJson::error_handler_t::replace));
 }
 
 // A string as it is, and a list with commas.
-std::string text(const Json& value) {
+std::string text(const OrderedJson& value) {
   if (!value.is_array()) return value.is_string() ? value.get<std::string>() : value.dump();
   return value.empty() ? "none"
                        : fmt::to_string(fmt::join(value.get<std::vector<std::string>>(), ", "));
@@ -36,32 +36,33 @@ std::string text(const Json& value) {
 
 void list(bool as_json) {
   const auto installed = detail::installed_plugins();
-  std::map<std::string, std::future<Json>> probes;  // At once, since each may use up its deadline.
+  std::map<std::string, std::future<OrderedJson>>
+      probes;  // At once, since each may use up its deadline.
   for (const auto& [name, file] : installed)
     probes[name] = std::async(std::launch::async, probed, name, file.path,
                               detail::WrongSettings::are_reported);
 
-  Json all = Json::array();
+  OrderedJson all = OrderedJson::array();
   std::size_t width = 0;
   for (const auto& [name, file] : installed) {
-    const Json plugin = probes.at(name).get();
-    Json& entry = all.emplace_back();
+    const OrderedJson plugin = probes.at(name).get();
+    OrderedJson& entry = all.emplace_back();
     for (const char* key : {"name", "path", "status", "reason"}) entry[key] = plugin.at(key);
     entry["shadowed"] = std::vector<std::string>(file.shadowed.begin(), file.shadowed.end());
     width = std::max(width, name.size());
   }
   if (as_json) return print_json(all);
-  for (const Json& plugin : all) {
+  for (const OrderedJson& plugin : all) {
     fmt::print("{:{}}  {:9}  {}\n", text(plugin["name"]), width, text(plugin["status"]),
                text(plugin["path"]));
     if (!text(plugin["reason"]).empty())
       fmt::print("{:{}}  {}\n", "", width, text(plugin["reason"]));
-    for (const Json& file : plugin["shadowed"])
+    for (const OrderedJson& file : plugin["shadowed"])
       fmt::print("{:{}}  shadows {}\n", "", width, text(file));
   }
 }
 
-void print_device(std::size_t index, const Json& device) {
+void print_device(std::size_t index, const OrderedJson& device) {
   fmt::print("  {}  {}, {:.1f} GiB", index, text(device["name"]),
              device["memory_bytes"].get<double>() / (1U << 30U));
   if (!device["pci_address"].is_null()) fmt::print(", at {}", text(device["pci_address"]));
@@ -71,24 +72,24 @@ void print_device(std::size_t index, const Json& device) {
              device["asynchronous"] == true ? "asynchronous" : "synchronous");
 }
 
-void print_description(const Json& plugin) {
+void print_description(const OrderedJson& plugin) {
   for (const char* key : {"name", "path", "status", "reason", "description", "version", "abi",
                           "streams", "extensions", "collectives"}) {
     if (plugin.contains(key) && !text(plugin[key]).empty())
       fmt::print("{:13}{}\n", key, text(plugin[key]));
   }
   const auto section = [&](const char* key) {
-    const Json items = plugin.value(key, Json::array());
+    const OrderedJson items = plugin.value(key, OrderedJson::array());
     if (plugin.contains(key)) fmt::print(fmt::runtime(items.empty() ? "{:13}none\n" : "{}\n"), key);
     return items;
   };
-  for (std::size_t index = 0; const Json& device : section("devices"))
+  for (std::size_t index = 0; const OrderedJson& device : section("devices"))
     print_device(index++, device);
-  for (const Json& option : section("options")) {
+  for (const OrderedJson& option : section("options")) {
     fmt::print("  {}.{} ({}, default \"{}\")  {}\n", text(plugin["name"]), text(option["name"]),
                text(option["type"]), text(option["default"]), text(option["help"]));
   }
-  for (const Json& operation : section("operations")) {
+  for (const OrderedJson& operation : section("operations")) {
     fmt::print("  {}({})  {}\n", text(operation["name"]), text(operation["signature"]),
                text(operation["types"]));
   }
@@ -96,7 +97,8 @@ void print_description(const Json& plugin) {
 
 int inspect(const std::string& given, bool as_json) {
   const fs::path file = plugin_file(given);
-  const Json plugin = probed(detail::backend_in(file), file, detail::WrongSettings::are_thrown);
+  const OrderedJson plugin =
+      probed(detail::backend_in(file), file, detail::WrongSettings::are_thrown);
   (as_json ? print_json : print_description)(plugin);
   return plugin["status"] == "broken" ? 1 : 0;
 }

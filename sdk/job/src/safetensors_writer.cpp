@@ -21,9 +21,9 @@ static_assert(std::endian::native == std::endian::little);
 constexpr std::array<const char*, plugin::kTypeCount> kTypeNames{"F32", "F64", "F16", "BF16",
                                                                  "I32", "I64", "U8"};
 
-using Entry = std::pair<std::string, Tensor>;
+using NamedTensor = std::pair<std::string, Tensor>;
 
-std::string header_of(std::span<const Entry> entries) {
+std::string header_of(std::span<const NamedTensor> entries) {
   auto header = nlohmann::json::object();
   std::size_t offset = 0;
   for (const auto& [name, tensor] : entries) {
@@ -48,9 +48,9 @@ std::string header_of(std::span<const Entry> entries) {
 
 void detail::write_tensors(const NamedTensors& tensors, const ByteSink& sink) {
   // The widest types go first, so that every tensor is aligned with no gap before it.
-  std::vector<Entry> entries(tensors.begin(), tensors.end());
+  std::vector<NamedTensor> entries(tensors.begin(), tensors.end());
   std::ranges::stable_sort(entries, std::greater(),
-                           [](const Entry& entry) { return size_of(entry.second.type()); });
+                           [](const NamedTensor& entry) { return size_of(entry.second.type()); });
   const std::string header = header_of(entries);
   const std::uint64_t header_size = header.size();
   for (const auto& [name, tensor] : entries) tensor.wait();

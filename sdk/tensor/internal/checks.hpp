@@ -3,6 +3,7 @@
 
 #include <fmt/core.h>
 
+#include <limits>
 #include <string_view>
 #include <utility>
 
@@ -16,6 +17,8 @@ template <class... Values>
   throw Error(ErrorCode::invalid_argument,
               fmt::format("{}: {}", call, fmt::format(format, std::forward<Values>(values)...)));
 }
+
+inline constexpr double kLargestFloat = std::numeric_limits<float>::max();
 
 // The bytes of such a tensor. Throws ErrorCode::out_of_memory if their number overflows.
 [[nodiscard]] std::size_t bytes_of(const Shape& shape, Type type);

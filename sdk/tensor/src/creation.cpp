@@ -1,6 +1,5 @@
 #include <bit>
 #include <cstring>
-#include <limits>
 
 #include <lockstep/creation.hpp>
 
@@ -20,8 +19,6 @@ constexpr Definition kCast{LKS_OP_CAST};
 constexpr Definition kGatherRows{LKS_OP_GATHER_ROWS};
 constexpr Definition kUniform{LKS_OP_UNIFORM};
 constexpr Definition kNormal{LKS_OP_NORMAL};
-
-constexpr double kLargest = std::numeric_limits<float>::max();
 
 template <class Number>
 void fill_with(const Tensor& y, Number value) {
@@ -100,14 +97,14 @@ Tensor gather_rows(const Tensor& table, const Tensor& indices, Into y) {
 }
 
 void fill_uniform(const Tensor& y, RandomStream& random, double low, double high) {
-  detail::check_range("uniform", "low", low, -kLargest / 2, kLargest / 2);
-  detail::check_range("uniform", "high", high, low, kLargest / 2);
+  detail::check_range("uniform", "low", low, -detail::kLargestFloat / 2, detail::kLargestFloat / 2);
+  detail::check_range("uniform", "high", high, low, detail::kLargestFloat / 2);
   draw(standard<kUniform>(y), y, random, low, high);
 }
 
 void fill_normal(const Tensor& y, RandomStream& random, double mean, double deviation) {
-  detail::check_range("normal", "mean", mean, -kLargest, kLargest);
-  detail::check_range("normal", "deviation", deviation, 0, kLargest);
+  detail::check_range("normal", "mean", mean, -detail::kLargestFloat, detail::kLargestFloat);
+  detail::check_range("normal", "deviation", deviation, 0, detail::kLargestFloat);
   draw(standard<kNormal>(y), y, random, mean, deviation);
 }
 

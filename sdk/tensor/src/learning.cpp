@@ -1,5 +1,4 @@
 #include <cmath>
-#include <limits>
 
 #include <lockstep/learning.hpp>
 
@@ -26,8 +25,6 @@ constexpr Definition kLossBackward{LKS_OP_SOFTMAX_CROSS_ENTROPY_BACKWARD};
 constexpr Definition kDropout{LKS_OP_DROPOUT};
 constexpr Definition kSgd{LKS_OP_SGD};
 constexpr Definition kAdamW{LKS_OP_ADAMW};
-
-constexpr double kLargest = std::numeric_limits<float>::max();
 
 void check_labels(std::string_view call, const Tensor& logits, const Tensor& labels) {
   if (logits.shape().axes() == 2 && labels.shape() == Shape{logits.shape()[0]} &&
@@ -102,9 +99,9 @@ void sgd_step(const Tensor& weight, const Tensor& velocity, const Tensor& gradie
   constexpr std::string_view kCall = "sgd_step";
   check_alike(kCall, weight, velocity);
   check_alike(kCall, weight, gradient);
-  check_range(kCall, "rate", options.rate, 0, kLargest);
+  check_range(kCall, "rate", options.rate, 0, detail::kLargestFloat);
   check_range(kCall, "momentum", options.momentum, 0, 1);
-  check_range(kCall, "weight_decay", options.weight_decay, 0, kLargest);
+  check_range(kCall, "weight_decay", options.weight_decay, 0, detail::kLargestFloat);
   standard<kSgd>(weight)(weight.type(), {weight, velocity, gradient, weight.elements(),
                                          options.rate, options.momentum, options.weight_decay});
 }
@@ -115,9 +112,9 @@ void adamw_step(const Tensor& weight, const Tensor& first_moment, const Tensor& 
   for (const Tensor* other : {&first_moment, &second_moment, &gradient})
     check_alike(kCall, weight, *other);
   if (step < 1) refuse(kCall, "step is {}, but steps count from 1", step);
-  check_range(kCall, "rate", options.rate, 0, kLargest);
-  check_range(kCall, "epsilon", options.epsilon, 0, kLargest);
-  check_range(kCall, "weight_decay", options.weight_decay, 0, kLargest);
+  check_range(kCall, "rate", options.rate, 0, detail::kLargestFloat);
+  check_range(kCall, "epsilon", options.epsilon, 0, detail::kLargestFloat);
+  check_range(kCall, "weight_decay", options.weight_decay, 0, detail::kLargestFloat);
   check_beta("beta1", options.beta1);
   check_beta("beta2", options.beta2);
   const auto filled = [&](double beta) { return 1 - std::pow(beta, static_cast<double>(step)); };

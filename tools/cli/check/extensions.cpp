@@ -6,7 +6,7 @@
 namespace lockstep::check {
 namespace {
 
-constexpr std::size_t kSize = 1024;
+constexpr std::size_t kTrialBytes = 1024;
 
 template <class Table>
 const Table& table_of(const std::optional<Table>& table) {
@@ -17,7 +17,7 @@ const Table& table_of(const std::optional<Table>& table) {
 std::string check_foreign_memory(const BarePlugin& plugin) {
   const lks_foreign_memory& foreign = table_of(plugin.tables.foreign_memory);
   const Rig rig(plugin);
-  const Bytes values = pattern(kSize, 1);
+  const Bytes values = pattern(kTrialBytes, 1);
   const auto memory = rig.holding(rig.stream(), values);
   void* address = nullptr;
   if (rig.has(LKS_DEVICE_HOST_ADDRESSABLE))
@@ -33,14 +33,14 @@ std::string check_foreign_memory(const BarePlugin& plugin) {
                std::span(values).subspan(264));
   entering("unwrap");
   foreign.unwrap(rig.device(), wrapped);
-  expect_bytes("after unwrap", rig.read(rig.stream(), {memory.get(), 0}, kSize), values);
+  expect_bytes("after unwrap", rig.read(rig.stream(), {memory.get(), 0}, kTrialBytes), values);
   return {};
 }
 
 std::string check_native(const BarePlugin& plugin) {
   const lks_native& native = table_of(plugin.tables.native);
   const Rig rig(plugin);
-  const auto memory = rig.allocate(kSize);
+  const auto memory = rig.allocate(kTrialBytes);
   entering("address");
   const auto* start = static_cast<std::byte*>(native.address(rig.device(), {memory.get(), 0}));
   if (start == nullptr || native.address(rig.device(), {memory.get(), 24}) != start + 24)
@@ -60,7 +60,8 @@ std::string check_native(const BarePlugin& plugin) {
   rig.await(event.get());
   entering("stream_destroy");
   rig.backend.stream_destroy(wrapped);
-  rig.write(rig.stream(), {memory.get(), 0}, Bytes(kSize));  // The stream itself must have stayed.
+  rig.write(rig.stream(), {memory.get(), 0},
+            Bytes(kTrialBytes));  // The stream itself must have stayed.
   return native.api;
 }
 

@@ -1,6 +1,7 @@
 // Runs one operation on given arguments, in every way that the ABI allows, and judges the results.
 #pragma once
 
+#include <limits>
 #include <string>
 
 #include <lockstep/plugin/detail/signature.hpp>
@@ -63,6 +64,10 @@ class Trial {
   std::vector<std::string> names_;
   mutable int queued_ = 0;  // A backlog takes time, so only the first few calls get one.
 };
+
+inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+[[nodiscard]] inline float single(double value) { return static_cast<float>(value); }
 
 // A standard operation, and the calls that try it.
 struct Reference {

@@ -11,7 +11,6 @@
 namespace lockstep::check {
 namespace {
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
 
 // Empty, around the widths of vectors, and more than one piece of parallel work.

@@ -24,7 +24,6 @@ void fill(const Trial& trial) {
 
 // Values at the edges of every type, ties, and near ties that rounding twice would get wrong.
 Array awkward_values(lks_type type) {
-  constexpr double kInfinity = std::numeric_limits<double>::infinity();
   Doubles values = noise(LKS_F64, 300, 1, 300);
   for (const double value : {0.0,
                              kInfinity,
@@ -109,8 +108,6 @@ constexpr std::array kDraws{0, 1, 6, 40'003};
 double unit(int64_t i) {
   return lks_unit_float(lks_philox(kKey, kStream, kCounter + i / 4).words[i % 4]);
 }
-
-float single(double value) { return static_cast<float>(value); }
 
 void uniform(const Trial& trial) {
   for (const std::array<double, 2> bounds : {std::array{-2.1, 1.3}, {1, 1 + 0x1p-23}, {3, 3}}) {

@@ -13,7 +13,6 @@ namespace {
 
 using Labels = std::vector<int64_t>;
 
-float single(double value) { return static_cast<float>(value); }
 Array floats(const Doubles& values) { return Array::of(LKS_F32, values); }
 
 Arguments loss_call(bool is_backward, const Doubles& logits, const Labels& labels,
@@ -60,13 +59,13 @@ void cross_entropy(const Trial& trial) {
       loss_call(IsBackward, {kNever, 1, 2, 3, kNever, kNever, 0, std::nan(""), 0}, {1, 0, 0}, 3));
 }
 
-constexpr std::array kCounts{0, 1, 1003, 70'001};
+constexpr std::array kParameterCounts{0, 1, 1003, 70'001};
 
 void sgd(const Trial& trial) {
   constexpr double kRate = 0.05;
   constexpr double kMomentum = 0.9;
   for (const double decay : {0.0, 0.01}) {
-    for (const int count : kCounts) {
+    for (const int count : kParameterCounts) {
       const Doubles weight = noise(LKS_F32, count, 1);
       const Doubles velocity = noise(LKS_F32, count, 2);
       const Doubles gradient = noise(LKS_F32, count, 3);
@@ -90,7 +89,7 @@ void adamw(const Trial& trial) {
   constexpr double kStep = 0.03;
   constexpr double kCorrection = 0.07;
   constexpr double kEpsilon = 1e-3;
-  for (const int count : kCounts) {
+  for (const int count : kParameterCounts) {
     const Doubles weight = noise(LKS_F32, count, 1);
     const Doubles first = noise(LKS_F32, count, 2);
     Doubles second = noise(LKS_F32, count, 3, 0.01);
