@@ -1,4 +1,5 @@
 find_package(Boost 1.74 CONFIG REQUIRED)
+find_package(Iconv REQUIRED)
 find_package(nlohmann_json 3.10 REQUIRED)
 
 lockstep_library(kernel
@@ -35,7 +36,7 @@ lockstep_install_headers(detail/task.hpp)
 target_compile_definitions(lockstep_kernel PRIVATE BOOST_DLL_USE_STD_FS)
 target_link_libraries(lockstep_kernel
   PUBLIC Lockstep::plugin
-  PRIVATE Boost::headers nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
+  PRIVATE Boost::headers Iconv::Iconv nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
 
 if(LOCKSTEP_SANITIZE MATCHES thread)
   # ThreadSanitizer cannot see the synchronisation inside a packaged oneTBB.

@@ -1,6 +1,6 @@
 #include "config_file.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <iconv.h>
 #include <nlohmann/json.hpp>
 

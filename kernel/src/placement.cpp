@@ -1,5 +1,5 @@
 // Reads a process's place in its job from the variables of whichever launcher has started it.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <array>

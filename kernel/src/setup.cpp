@@ -1,5 +1,5 @@
 // Shows and checks settings without starting an Env.
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
 #include <algorithm>

@@ -1,6 +1,6 @@
 // Suggestions for a name that was not found.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <vector>

@@ -1,6 +1,6 @@
 #include "range_checks.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <string>
 

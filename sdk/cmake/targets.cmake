@@ -28,6 +28,16 @@ else()
   add_link_options(LINKER:--no-undefined)
 endif()
 
+# A conda environment's compiler has a C library of its own, whose headers the system's would hide.
+if(DEFINED ENV{CONDA_PREFIX})
+  set(conda $ENV{CONDA_PREFIX})
+  cmake_path(IS_PREFIX conda ${CMAKE_CXX_COMPILER} NORMALIZE is_condas_compiler)
+  if(is_condas_compiler)
+    list(APPEND CMAKE_PREFIX_PATH ${conda})
+    list(APPEND CMAKE_SYSTEM_IGNORE_PREFIX_PATH /usr/local /usr /)
+  endif()
+endif()
+
 include(${CMAKE_CURRENT_LIST_DIR}/plugin.cmake)
 find_package(fmt REQUIRED)
 find_package(Threads REQUIRED)

@@ -1,6 +1,6 @@
 // `lockstep config show`, `set` and `unset`.
 #include <CLI/CLI.hpp>
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
 #include <memory>

@@ -1,6 +1,7 @@
 // `lockstep plugins` and `lockstep inspect`.
 #include <CLI/CLI.hpp>
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
 #include <future>

@@ -1,6 +1,6 @@
 #include "collectives/communicator.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "collectives/messages.hpp"
 #include "collectives/movement.hpp"

@@ -1,6 +1,6 @@
 #include "collectives/group.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

@@ -1,5 +1,5 @@
 // Softmax cross-entropy and its gradient.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <array>

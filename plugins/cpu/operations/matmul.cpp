@@ -4,7 +4,7 @@
 // pool works on tiles of the result whose bounds follow from the shapes alone.
 #include <dnnl.h>
 #include <dnnl_debug.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <omp.h>
 
 #include <algorithm>

@@ -1,5 +1,5 @@
 // Operations on elements of any type: fill, cast and gather.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cstring>

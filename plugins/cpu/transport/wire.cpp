@@ -5,7 +5,7 @@
 // those are then freed.
 #include "collectives/wire.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <gloo/transport/context.h>
 #include <gloo/transport/pair.h>
 #include <gloo/transport/tcp/device.h>

@@ -1,7 +1,7 @@
 // A reduction goes through the scratch memory in chunks. For each, a rank combines the subtrees
 // that it holds and sends each peer that peer's share of them. It then combines its own share, and
 // hands that out. Small tensors skip the last step: each rank's share is then the whole.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <bit>

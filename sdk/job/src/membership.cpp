@@ -1,6 +1,7 @@
 #include "membership.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <utility>
 

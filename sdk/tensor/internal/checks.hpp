@@ -1,7 +1,7 @@
 // What every operation checks of its arguments, at the call.
 #pragma once
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <limits>
 #include <string_view>

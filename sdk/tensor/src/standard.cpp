@@ -1,6 +1,6 @@
 #include "standard.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 namespace lockstep::detail {
 

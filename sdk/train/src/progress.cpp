@@ -1,5 +1,5 @@
 // Reports a trainer's progress on standard output.
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <nlohmann/json.hpp>
 #include <sys/ioctl.h>
 #include <unistd.h>

@@ -1,5 +1,5 @@
 // The sums of tools/benchmarks/peers/all_reduce_mpi.cpp.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cmath>
 

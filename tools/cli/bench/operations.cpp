@@ -1,5 +1,5 @@
 // Single operations, each awaited.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cmath>
 #include <functional>

@@ -1,5 +1,5 @@
 // The graphs of tools/benchmarks/peers/task_graphs.cpp, as host functions.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <array>
 

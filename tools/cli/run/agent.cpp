@@ -1,6 +1,6 @@
 #include "run/agent.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

@@ -1,6 +1,6 @@
 #include "run/follower.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <lockstep/error.hpp>
 

@@ -1,6 +1,7 @@
 #include "run/job.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <sys/resource.h>
 
 #include <lockstep/error.hpp>

@@ -2,7 +2,7 @@
 // printed. An empty one is a heartbeat.
 #include "run/links.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <atomic>
 #include <deque>

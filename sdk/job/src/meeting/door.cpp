@@ -4,7 +4,7 @@
 // Hence this comes second.
 #include <boost/asio/ip/tcp.hpp>
 #include <boost/asio/ip/v6_only.hpp>
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sodium.h>
 
 #include <array>

@@ -1,6 +1,6 @@
 #include "meeting/launchers.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sys/socket.h>
 #include <unistd.h>
 

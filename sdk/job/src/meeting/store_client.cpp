@@ -1,6 +1,7 @@
 #include "meeting/store_client.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <array>
 #include <chrono>

@@ -1,6 +1,6 @@
 #include "meeting/store_server.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <atomic>
 #include <charconv>

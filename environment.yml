@@ -1,0 +1,24 @@
+# Everything that builds Lockstep, for a machine on which you are not root. docs/building.md has
+# the commands.
+name: lockstep
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - c-compiler
+  - cxx-compiler
+  - cmake >=3.25
+  - ninja
+  - cli11
+  - fmt
+  - libboost-devel
+  - libhwloc
+  - libhwy
+  - libsodium
+  - nlohmann_json
+  - onednn
+  - tbb-devel >=2021.8
+  - zlib
+  - python
+  - pip
+  - numpy
