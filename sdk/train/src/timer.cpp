@@ -3,8 +3,11 @@
 #include <lockstep/reporting.hpp>
 
 namespace lockstep {
+namespace {
 
 using Clock = std::chrono::steady_clock;
+
+}  // namespace
 
 Metrics Timer::seconds() const {
   Metrics all = totals_;
