@@ -150,8 +150,8 @@ TEST_F(Callbacks, ThatThrowAreNamedAndTheLastEventsStillFire) {
 TEST_F(Callbacks, StopEarlyActOnABetterMetricAndLoadTheBest) {
   const Monitor monitor{"score", Better::higher, 0.1};
   Doubles best;
-  const auto keep = [&](Trainer& self) {
-    note(" ")(self, {train_end, {}});
+  const auto keep = [&](Trainer& self, const EventInfo& info) {
+    note(" ")(self, info);
     best = weights();
   };
   const TrainState state =
