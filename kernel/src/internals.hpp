@@ -16,6 +16,10 @@ struct Internals {
     return buffer.allocation_.get();
   }
 
+  [[nodiscard]] static const std::shared_ptr<Allocation>& handle(const Buffer& buffer) noexcept {
+    return buffer.allocation_;
+  }
+
   [[nodiscard]] static Buffer buffer(std::shared_ptr<Allocation> allocation,
                                      std::size_t size) noexcept {
     Buffer buffer;

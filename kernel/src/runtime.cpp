@@ -6,6 +6,7 @@
 #include "core.hpp"
 #include "forking.hpp"
 #include "logger.hpp"
+#include "scheduler/interruption.hpp"
 #include "transfers.hpp"
 
 namespace lockstep {
@@ -111,7 +112,26 @@ const void* attachment(const Runtime& runtime, AttachmentMaker maker) {
 void check_usable(const Runtime& /*runtime*/) { check_not_forked(); }
 
 Activity activity_of(const Runtime& runtime) {
-  return Internals::core(runtime).scheduler.window().activity();
+  Scheduler& scheduler = Internals::core(runtime).scheduler;
+  Activity activity = scheduler.window().activity();
+  activity.moves = scheduler.executor().moves();
+  return activity;
+}
+
+void set_interruption(Interruption check) noexcept { interruption = check; }
+
+WeakBuffer::WeakBuffer(const Buffer& buffer)
+    : allocation_(Internals::handle(buffer)), offset_(buffer.offset()), size_(buffer.size()) {}
+
+Buffer WeakBuffer::lock() const {
+  auto allocation = allocation_.lock();
+  if (!allocation) return {};
+  return Internals::buffer(std::move(allocation), offset_ + size_).slice(offset_, size_);
+}
+
+std::byte* host_address(const Buffer& buffer) noexcept {
+  std::byte* start = Internals::allocation(buffer)->block.host;
+  return start != nullptr ? start + buffer.offset() : nullptr;
 }
 
 const Seeding& seeding_of(const Runtime& runtime) noexcept {
@@ -159,7 +179,7 @@ Buffer Runtime::wrap(void* address, std::size_t bytes, std::function<void()> del
 void Runtime::wait(const Buffer& buffer) const { detail::wait_for(*this, buffer, true); }
 
 void Runtime::wait() const {
-  core_->scheduler.drain();
+  core_->scheduler.drain(true);
   core_->memory.await_deleters();
   const auto unseen = core_->scheduler.executor().failures().take_unseen();
   if (unseen.empty()) return;

@@ -174,6 +174,7 @@ bool Executor::poll() noexcept {
     land(*landed->node, landed->error);
     moved = true;
   }
+  if (moved) moves_.store(moves() + 1, std::memory_order_relaxed);
   return moved;
 }
 

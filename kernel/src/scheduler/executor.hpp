@@ -49,6 +49,9 @@ class Executor {
 
   // True if anything has moved.
   bool poll() noexcept;
+  [[nodiscard]] std::uint64_t moves() const noexcept {
+    return moves_.load(std::memory_order_relaxed);
+  }
 
   // Sleeps until polling may have news, but no longer than the limit. False, at once, if another
   // thread is polling or there is no collective to sleep on.
@@ -97,6 +100,7 @@ class Executor {
   SpinLock polling_;
   std::vector<Exchange> exchanges_;  // Guarded by polling_, like the next.
   std::size_t exchange_cursor_ = 0;
+  std::atomic<std::uint64_t> moves_{0};  // Written only with polling_.
 };
 
 }  // namespace lockstep::detail

@@ -55,7 +55,7 @@ Node& Scheduler::enter(const Instruction& instruction, bool asynchronous) {
   while (true) {
     if (Node* node = window_.enter(instruction, asynchronous)) return *node;
     Visit visit(*this);
-    visit.until([this] { return window_.has_room(); });
+    visit.until_or_interrupted([this] { return window_.has_room(); });
     visit.let_drain();
   }
 }
@@ -68,7 +68,7 @@ std::unique_lock<std::recursive_mutex> Scheduler::take_turn() {
 void Scheduler::submit(const Instruction& instruction) {
   check_outside("submit");
   const auto within_bytes = [this] { return memory_.held_bytes() <= held_bytes_limit_; };
-  if (!within_bytes()) Visit(*this).until(within_bytes);
+  if (!within_bytes()) Visit(*this).until_or_interrupted(within_bytes);
 
   std::unique_lock turn(turn_, std::defer_lock);
   if (stopped_ || !device_.host_addressable()) turn.lock();
@@ -81,11 +81,23 @@ void Scheduler::submit(const Instruction& instruction) {
     if (start) executor_.poll();
   }
   // Read again: a stop that came meanwhile may have missed this node.
-  if (stopped_) drain();
+  if (stopped_) drain(false);
+}
+
+// The waits that follow this cannot be given up, since other threads refer to their stack.
+void Scheduler::wait_while_interruptible(const Buffer& buffer, bool selective) {
+  if (interruption.load(std::memory_order_relaxed) == nullptr) return;
+  SlotMask needed;
+  const NodeId writer = window_.pending_writer(*Internals::allocation(buffer), needed);
+  if (writer == 0) return;
+  (selective ? Visit(*this, needed, writer + 1) : Visit(*this)).until_or_interrupted([&] {
+    return window_.has_finished(writer);
+  });
 }
 
 void Scheduler::await(const Instruction& instruction) {
   check_outside("wait");
+  for (const Use& use : instruction.uses) wait_while_interruptible(*use.buffer, true);
   Node& node = enter(instruction, false);
   // The submitter's own blocker stays, so no other thread ever takes this node.
   const auto due = [&node] { return node.blockers.load() == 1; };
@@ -95,6 +107,7 @@ void Scheduler::await(const Instruction& instruction) {
 
 void Scheduler::wait(const Buffer& buffer, bool selective) {
   check_outside("wait");
+  wait_while_interruptible(buffer, selective);
   Watch watch{{},
               {Internals::allocation(buffer),
                {nullptr, buffer.offset()},
@@ -110,22 +123,24 @@ void Scheduler::wait(const Buffer& buffer, bool selective) {
   if (watch.failure) watch.failure->raise();
 }
 
-void Scheduler::drain() {
+void Scheduler::drain(bool is_interruptible) {
   check_outside("wait");
   const NodeId horizon = window_.horizon();
   const auto done = [&] { return window_.is_finished_below(horizon); };
   if (done()) return;
   Visit visit(*this, kAllSlots, horizon);
   // Checking takes the window's lock, so it is done once for each batch.
-  visit.until([&] {
+  const auto is_done_after_batch = [&] {
     visit.linger();
     return done();
-  });
+  };
+  is_interruptible ? visit.until_or_interrupted(is_done_after_batch)
+                   : visit.until(is_done_after_batch);
 }
 
 void Scheduler::help_until(const std::function<bool()>& condition) {
   check_outside("wait");
-  Visit(*this).until(condition);
+  Visit(*this).until_or_interrupted(condition);
 }
 
 bool Scheduler::has_work() noexcept { return executor_.ready().any() || loops_.any(); }
@@ -199,9 +214,9 @@ void Scheduler::stop_threads() noexcept {
 }
 
 void Scheduler::stop() {
-  drain();
+  drain(false);
   stop_threads();
-  drain();  // What other threads have submitted meanwhile.
+  drain(false);  // What other threads have submitted meanwhile.
   service_.join();
   for (Backoff backoff; !workers_.has_stopped();) {
     if (!backoff.spin()) std::this_thread::sleep_for(backoff.nap());

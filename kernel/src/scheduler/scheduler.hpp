@@ -51,7 +51,7 @@ class Scheduler final : WorkSource {
   void wait(const Buffer& buffer, bool selective);
 
   // Waits for all that has been submitted so far.
-  void drain();
+  void drain(bool is_interruptible);
 
   // Helps with any instruction until the condition holds, which wake_waiters() must announce.
   void help_until(const std::function<bool()>& condition);
@@ -74,6 +74,7 @@ class Scheduler final : WorkSource {
   void seat_freed() noexcept override { waiters_.ring(); }
 
   [[nodiscard]] Node& enter(const Instruction& instruction, bool asynchronous);
+  void wait_while_interruptible(const Buffer& buffer, bool selective);
   bool help_loop() noexcept;
   void serve() noexcept;
   void stop_threads() noexcept;

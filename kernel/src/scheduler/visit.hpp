@@ -8,6 +8,7 @@
 
 #include "scheduler/backoff.hpp"
 #include "scheduler/float_mode.hpp"
+#include "scheduler/interruption.hpp"
 #include "scheduler/scheduler.hpp"
 
 namespace lockstep::detail {
@@ -40,12 +41,21 @@ class Scheduler::Visit {
 
   template <class Condition>
   void until(const Condition& done) {
-    for (Backoff backoff; !done();) {
-      if (help()) {
-        backoff.reset();
-      } else if (!backoff.spin()) {
-        sleep(done, backoff.nap());
-      }
+    for (Backoff backoff; !done();) pass_time(done, backoff);
+  }
+
+  // The same for a caller that holds nothing of the scheduler's, so that an interruption may throw,
+  // and may itself submit and wait.
+  template <class Condition>
+  void until_or_interrupted(const Condition& done) {
+    const Interruption check = interruption.load(std::memory_order_relaxed);
+    if (check == nullptr) return until(done);
+    is_interruptible_ = true;
+    for (Backoff backoff; !done(); pass_time(done, backoff)) {
+      if (!is_interruption_due()) continue;
+      put_back();
+      leave_seat();
+      check();
     }
   }
 
@@ -69,6 +79,15 @@ class Scheduler::Visit {
 
  private:
   static constexpr std::chrono::microseconds kMoment{20};
+
+  template <class Condition>
+  void pass_time(const Condition& done, Backoff& backoff) {
+    if (help()) {
+      backoff.reset();
+    } else if (!backoff.spin()) {
+      sleep(done, backoff.nap());
+    }
+  }
 
   [[nodiscard]] bool could_compute() const {
     return next_ != nullptr || scheduler_.executor_.ready().any(wanted_) || scheduler_.loops_.any();
@@ -97,10 +116,11 @@ class Scheduler::Visit {
       node = &scheduler_.window_.at(*slot);
       if (scheduler_.has_work()) scheduler_.workers_.recruit();
     }
-    if (node->id < horizon_) {
+    if (node->id < horizon_ &&
+        (!is_interruptible_ || scheduler_.stopped_ || !node->task->needs_worker())) {
       next_ = scheduler_.executor_.run(*node);
       if (next_ != nullptr && !wanted_.contains(slot_of(next_->id))) put_back();
-    } else {  // Another submitter has reused the slot.
+    } else {  // It is for a worker, or another submitter has reused the slot.
       wanted_.erase(slot_of(node->id));
       next_ = node;
       put_back();
@@ -141,6 +161,8 @@ class Scheduler::Visit {
     if (!done() && !(could_compute() && workers.has_free_seat())) {
       if (polls || scheduler_.stopped_) {
         scheduler_.waiters_.sleep(ticket, nap);
+      } else if (is_interruptible_) {
+        scheduler_.waiters_.sleep(ticket, kInterruptionPeriod);
       } else {
         scheduler_.waiters_.sleep(ticket);
       }
@@ -166,6 +188,7 @@ class Scheduler::Visit {
   std::size_t cursor_;
   Node* next_ = nullptr;  // Ready, and known to no other thread. Only ever held with a seat.
   bool seated_ = false;
+  bool is_interruptible_ = false;
 };
 
 }  // namespace lockstep::detail

@@ -127,8 +127,9 @@ Activity Window::activity() {
   reclaim_all();
   const NodeId oldest =
       std::ranges::min(occupants_, {}, [](NodeId id) { return id - 1; });  // 0 comes last.
-  return {horizon_ / kSlots - 1 - occupied_, occupied_,
-          oldest != 0 ? at(slot_of(oldest)).name : ""};
+  const Node& node = at(slot_of(oldest));
+  return {horizon_ / kSlots - 1 - occupied_, occupied_, oldest != 0 ? node.name : "",
+          oldest != 0 && node.lane == Lane::communication};
 }
 
 NodeId Window::writer_of(const Allocation& allocation) {
@@ -171,6 +172,15 @@ NodeId Window::attach(Watch& watch, SlotMask* slots) {
     slots->insert(slot_of(writer));
     add_ancestors(at(slot_of(writer)), *slots);
   }
+  return writer;
+}
+
+NodeId Window::pending_writer(const Allocation& allocation, SlotMask& slots) {
+  const std::scoped_lock lock(lock_);
+  const NodeId writer = allocation.writer;
+  if (!may_be_pending(writer) || finished_.contains(slot_of(writer))) return 0;
+  slots.insert(slot_of(writer));
+  add_ancestors(at(slot_of(writer)), slots);
   return writer;
 }
 

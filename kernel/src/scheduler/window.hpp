@@ -44,6 +44,9 @@ class Window {
   // The latest instruction that changes the allocation, or 0.
   [[nodiscard]] NodeId writer_of(const Allocation& allocation);
 
+  // The same if it is still pending, and else 0. `slots` gets it and its ancestors.
+  [[nodiscard]] NodeId pending_writer(const Allocation& allocation, SlotMask& slots);
+
   // The slots of all that a pending node waits for, however indirectly.
   [[nodiscard]] SlotMask ancestors(const Node& node);
 

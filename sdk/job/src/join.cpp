@@ -145,11 +145,11 @@ void follow_life_cycle(const std::shared_ptr<Membership>& membership) {
   on(kEnvClosing, [](Membership& self) {
     try {
       self.runtime().wait();
+      self.meet();
     } catch (const std::exception& error) {
       self.abort(error.what());
       throw;
     }
-    self.meet();
   });
   on(kEnvStopped, [](Membership& self) { self.leave(); });
   on(kEnvAborted, [](Membership& self) { self.abort(kAborted); });

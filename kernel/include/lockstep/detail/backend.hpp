@@ -38,6 +38,23 @@ void call(std::string_view context, Entry entry, Arguments... arguments) {
 // For a buffer that refers to something. The memory is null if its allocation is empty.
 [[nodiscard]] lks_buffer place_of(const Buffer& buffer) noexcept;
 
+// Likewise. Null where the host cannot address the bytes.
+[[nodiscard]] std::byte* host_address(const Buffer& buffer) noexcept;
+
+// Refers to a buffer without keeping its memory.
+class WeakBuffer {
+ public:
+  explicit WeakBuffer(const Buffer& buffer);
+
+  // It refers to nothing once the allocation's last Buffer is gone.
+  [[nodiscard]] Buffer lock() const;
+
+ private:
+  std::weak_ptr<Allocation> allocation_;
+  std::size_t offset_;
+  std::size_t size_;
+};
+
 // A number that changes whenever an instruction is submitted that writes the buffer's allocation.
 [[nodiscard]] std::uint64_t version_of(const Buffer& buffer);
 
@@ -70,8 +87,15 @@ struct Activity {
   std::uint64_t completed;
   std::size_t pending;
   std::string oldest;  // The name of the first of those.
+  bool is_oldest_collective;
+  std::uint64_t moves = 0;  // It rises whenever a collective or a device gets any further.
 };
 [[nodiscard]] Activity activity_of(const Runtime& runtime);
+
+// From now on, each thread that waits for an instruction, for room or for memory calls this some 20
+// times a second. What it throws ends that wait, and leaves the work pending.
+using Interruption = void (*)();
+void set_interruption(Interruption check) noexcept;
 
 class Tracer;
 

@@ -57,6 +57,9 @@ class Task {
   // The instruction has failed, or will be skipped because one that it depends on has.
   virtual void fail(const InstructionError& /*error*/) noexcept {}
 
+  // Whether a thread that may be interrupted must leave it to a worker, as long as there are any.
+  [[nodiscard]] virtual bool needs_worker() const noexcept { return false; }
+
   // For a trace: the same on all ranks that take part in one collective. Else 0.
   [[nodiscard]] virtual std::uint64_t meeting() const noexcept { return 0; }
 
