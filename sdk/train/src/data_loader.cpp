@@ -72,6 +72,8 @@ class Epoch::Feed {
 
     next_ = std::clamp<std::int64_t>(options.first_batch, 0, std::ssize(plan));
     end_ = next_ + std::clamp<std::int64_t>(options.most_batches, 0, std::ssize(plan) - next_);
+    if (const auto* reader = dynamic_cast<const detail::ReadingAhead*>(&dataset_))
+      reader->expect(coming());
     if (loader.options().prefetch > 0 && !dataset_.only_submits())
       prefetcher_.emplace(std::bind_front(&Feed::fetch, this), next_, end_,
                           loader.options().prefetch);
@@ -106,13 +108,29 @@ class Epoch::Feed {
     if (is_per_rank_) digest = 0;
   }
 
+  [[nodiscard]] Range rows_of(std::int64_t number, std::int64_t shard) const {
+    const std::int64_t count = std::ssize(plan[number]);
+    return is_per_rank_ ? part_of(count, held_.size(), shard - held_.begin)
+                        : part_of(count, shards_, shard);
+  }
+
+  [[nodiscard]] std::vector<Samples> coming() const {
+    std::vector<Samples> all;
+    for (std::int64_t number = next_; number < end_; ++number) {
+      const auto first = plan[number].begin();
+      for (std::int64_t shard = held_.begin; shard < held_.end; ++shard) {
+        if (const Range part = rows_of(number, shard); part.size() > 0)
+          all.push_back({{first + part.begin, first + part.end}, {}, random_});
+      }
+    }
+    return all;
+  }
+
   [[nodiscard]] GlobalBatch fetch(std::int64_t number) const {
     GlobalBatch batch{plan[number], sizes_[number], {}};
-    const std::int64_t count = std::ssize(batch.indices);
     const Tensor on_device = tensor(runtime_, batch.indices);
     for (std::int64_t shard = held_.begin; shard < held_.end; ++shard) {
-      const Range part = is_per_rank_ ? part_of(count, held_.size(), shard - held_.begin)
-                                      : part_of(count, shards_, shard);
+      const Range part = rows_of(number, shard);
       if (part.size() == 0) continue;
       Samples samples{{batch.indices.begin() + part.begin, batch.indices.begin() + part.end},
                       on_device.slice(part.begin, part.end),

@@ -30,12 +30,12 @@ void check_precision(Type precision) {
 
 Outputs forward(const Model& model, const Shard& shard, Mode mode, std::int64_t batch,
                 Type precision) {
+  const std::int64_t rows = std::ssize(shard.samples.indices);
   Pass pass{
       mode,
       stream_of(shard.samples.runtime(), mode).derive("batch", batch).derive("shard", shard.number),
-      precision};
+      precision, shard.number, rows};
   Outputs outputs = model.forward(shard.batch, pass);
-  const std::int64_t rows = std::ssize(shard.samples.indices);
   if ((outputs.losses || mode == Mode::train) &&
       (outputs.losses.shape() != Shape{rows} || outputs.losses.type() != Type::f32))
     refuse("forward", "the model gave {} as the losses of {} samples, and not f32[{}]",

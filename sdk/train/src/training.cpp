@@ -172,6 +172,7 @@ bool Training::run_batch() {
     if (options.checkpoints.on_exception) stepper.wait();
     stepper.accumulate();
   }
+  model.end_step();
   add(cursor_.epoch_loss, cast(loss, Type::f64), into(cursor_.epoch_loss));
   ++state.steps;
   ++state.steps_in_epoch;

@@ -45,6 +45,19 @@ class Dataset {
   [[nodiscard]] virtual bool only_submits() const { return false; }
 };
 
+namespace detail {
+
+// A dataset that reads ahead by its own means.
+class ReadingAhead : public Dataset {
+ public:
+  [[nodiscard]] bool only_submits() const final { return true; }
+
+  // The fetches that follow, in their order and with nothing on the device. It may get fewer.
+  virtual void expect(const std::vector<Samples>& coming) const = 0;
+};
+
+}  // namespace detail
+
 // Samples that lie on the device. Inputs may be stored in any type, such as u8 for pixels: a batch
 // gets them as f32, times `factor`.
 class TensorDataset final : public Dataset {

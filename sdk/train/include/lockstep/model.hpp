@@ -18,6 +18,8 @@ struct Pass {
   Mode mode;
   RandomStream random;         // It follows from the seed, the batch and the shard. Use no other.
   Type precision = Type::f32;  // What the inputs of a matmul should be cast to.
+  int shard = 0;               // Its number in the batch. Every batch has a shard 0.
+  std::int64_t samples = 0;    // In the shard.
 };
 
 struct Outputs {
@@ -36,6 +38,10 @@ class Model {
 
   // Adds the gradients of `factor` times the sum of the losses.
   virtual void backward(const Outputs& outputs, double factor, Gradients& gradients) const = 0;
+
+  // All ranks call this together at the end of each step, after its update. It is the place to
+  // change what is not learnt by gradients, such as running statistics.
+  virtual void end_step() {}
 
   // What a checkpoint should hold besides the parameters. It must be the same on every rank.
   [[nodiscard]] virtual State save() const { return {}; }
