@@ -154,6 +154,10 @@ target_include_directories(end_to_end_tests PRIVATE ${PROJECT_SOURCE_DIR}/sdk/ex
 target_link_libraries(end_to_end_tests PRIVATE fmt::fmt)
 target_compile_definitions(end_to_end_tests PRIVATE NUMPY_PYTHON="${NUMPY_PYTHON}")
 
+if(LOCKSTEP_PYTHON)
+  add_subdirectory(sdk/python)
+endif()
+
 if(NOT LOCKSTEP_SANITIZE)  # The sanitizers do not follow the simulator's fibers.
   add_subdirectory(simulator)
   add_subdirectory(plugins/gpu)

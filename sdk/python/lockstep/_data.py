@@ -1,0 +1,138 @@
+"""Loaders, and the datasets and samplers that are written in Python."""
+
+import functools
+import operator
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from lockstep import _batches, _core
+from lockstep._core import RandomStream, Sampling
+from lockstep._errors import wrong_argument, wrong_setting
+from lockstep._models import Driver, Parts
+from lockstep._seeding import reseed
+from lockstep._states import decode, encode
+
+
+@dataclass(frozen=True)
+class DataLoader:
+    """Cuts a dataset into batches of `batch` samples over all ranks.
+
+    The dataset is a `TensorDataset`, or has `__len__` and `__getitem__`. The order is by default
+    random in training, and else sequential.
+    """
+
+    dataset: Any
+    batch: int = 128
+    _: KW_ONLY
+    drop_last: bool = False
+    sampler: Any = None
+    batch_sampler: Any = None
+    collate: Callable[[Sequence[Any]], Any] | None = None
+
+
+class Reader:
+    """Reads one shard's samples at a time. C++ calls expect and fetch."""
+
+    def __init__(self, loader: DataLoader, driver: Driver) -> None:
+        self.loader = loader
+        self._driver = driver
+
+    def expect(self, shards: list[list[int]], epoch: RandomStream) -> None:
+        """These will be fetched, in this order."""
+
+    def fetch(self, indices: list[int], epoch: RandomStream) -> Parts:
+        return self._driver.parts_of_batch(self.read(indices, epoch))
+
+    def read(self, indices: list[int], epoch: RandomStream) -> Any:
+        samples = []
+        for index in indices:
+            stream = epoch.derive("sample", index)
+            reseed(stream)
+            read_one = functools.partial(operator.getitem, self.loader.dataset, index)
+            samples.append(_core.drawing_on(stream, read_one))
+        collate = functools.partial(self.loader.collate or _batches.collate, samples)
+        return _core.drawing_on(stream.derive("collate"), collate)
+
+    def close(self) -> None:
+        """No fetch comes for a while."""
+
+
+class _Order:
+    """For any iterable of indices, or of lists of them. C++ calls batches, save and load."""
+
+    def __init__(self, loader: DataLoader, sampler: Any) -> None:
+        self._loader = loader
+        self._sampler = sampler
+
+    def batches(self, epoch: int, stream: RandomStream, is_training: bool) -> list[list[int]]:
+        reseed(stream)
+        if hasattr(self._sampler, "set_epoch"):
+            self._sampler.set_epoch(epoch)
+        if self._loader.batch_sampler is not None:
+            return [[operator.index(index) for index in batch] for batch in self._sampler]
+        order, size = [operator.index(index) for index in self._sampler], self._loader.batch
+        end = len(order) - (len(order) % size if self._loader.drop_last and is_training else 0)
+        return [order[first : first + size] for first in range(0, end, size)]
+
+    def save(self) -> object:
+        keeps_state = hasattr(self._sampler, "state_dict")
+        return encode(self._sampler.state_dict(), "the sampler's state") if keeps_state else None
+
+    def load(self, saved: object) -> None:
+        if saved is not None:
+            self._sampler.load_state_dict(decode(saved))
+
+
+def _sampling_of(sampler: Any, saves: bool) -> Sampling:
+    declared = getattr(sampler, "sampling", None)
+    if declared in ("repeatable", "per_rank"):
+        return Sampling[declared]
+    name = type(sampler).__qualname__
+    if declared is not None:
+        raise wrong_setting(f'{name}.sampling is {declared!r}, not "repeatable" or "per_rank"')
+    if _core.world.size == 1 and not saves:
+        return Sampling.undeclared
+    raise wrong_setting(
+        f"a job {'with checkpoints' if saves else 'of several ranks'} cannot use the custom "
+        f"sampler {name}, which may not repeat its order. Leave it out: Lockstep shuffles and "
+        "shards by itself. Or make its order follow from set_epoch, state_dict and the global "
+        'generators, and set its attribute `sampling` to "repeatable". If it handles ranks and '
+        'resuming itself, set that to "per_rank".'
+    )
+
+
+def _reader_of(data: Any, driver: Driver) -> Reader:
+    if (torch := sys.modules.get("torch")) and isinstance(data, torch.utils.data.DataLoader):
+        from lockstep.torch._loader import TorchReader
+
+        return TorchReader(data, driver)
+    return Reader(data if isinstance(data, DataLoader) else DataLoader(data), driver)
+
+
+class Feed:
+    """A loader as C++ has it, with all that this borrows."""
+
+    def __init__(self, data: Any, driver: Driver, saves: bool = False) -> None:
+        self.reader = _reader_of(data, driver)
+        loader = self.reader.loader
+        dataset = loader.dataset
+        if not isinstance(dataset, _core.NativeDataset):
+            if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
+                raise TypeError(
+                    f"a dataset needs __len__ and __getitem__, which {type(dataset).__qualname__} "
+                    "lacks: samples are sharded and resumed by their index"
+                )
+            dataset = _core.DatasetBridge(self.reader, len(dataset))
+        elif loader.collate is not None:
+            raise wrong_argument("a TensorDataset makes its batches itself, and takes no `collate`")
+
+        sampler, batcher = loader.sampler, loader.batch_sampler
+        if sampler is not None and batcher is not None:
+            raise wrong_argument("give a sampler or a batch sampler, and not both")
+        given = batcher if sampler is None else sampler
+        if given is not None and not isinstance(given, _core.Sampler | _core.BatchSampler):
+            self._order = _Order(loader, given)
+            sampler, batcher = None, _core.SamplerBridge(self._order, _sampling_of(given, saves))
+        self.native = _core.Loader(dataset, loader.batch, loader.drop_last, sampler, batcher)

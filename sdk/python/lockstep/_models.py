@@ -1,0 +1,199 @@
+"""Models that are written in Python, and how the trainer drives each kind of model."""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from lockstep import _core
+from lockstep._batches import Step, inputs_and_targets, with_tensors
+from lockstep._core import Gradients, Mode, Tensor
+from lockstep._errors import wrong_argument
+from lockstep._seeding import reseed
+from lockstep._states import decode, encode
+from lockstep._tensors import tensor
+
+# A batch or an Outputs, and the two tensors that C++ needs of it.
+Parts = tuple[Any, Tensor | None, Tensor | None]
+
+
+@dataclass
+class Outputs:
+    """What a step gives for one shard."""
+
+    losses: Any = None
+    """One for each sample. Training needs them."""
+    predictions: Any = None
+    """One row for each sample. Predicting needs them."""
+    saved: Any = None
+    """What `backward`, or a metric, needs."""
+    _pass: Any = field(default=None, init=False, repr=False, compare=False)
+    _buffers: Any = field(default=None, init=False, repr=False, compare=False)
+
+
+class Model(ABC):
+    """A model on Lockstep's tensors. It keeps no state of a shard, and knows nothing of ranks.
+
+    Besides these methods it has `forward`, or a step for each mode: `train_step`, `validate_step`,
+    `test_step` and `predict_step`. Each takes a batch and returns an `Outputs`.
+    """
+
+    @abstractmethod
+    def parameters(self) -> Mapping[str, Tensor]:
+        """The same tensors at every call."""
+
+    @abstractmethod
+    def backward(self, outputs: Outputs, factor: float, gradients: Gradients) -> None:
+        """Adds the gradients of `factor` times the sum of the losses."""
+
+    def end_step(self) -> None:  # noqa: B027
+        """All ranks call this together at the end of each step, after its update."""
+
+    def save(self) -> Any:
+        """What a checkpoint should hold besides the parameters. It is the same on every rank."""
+        return None
+
+    def load(self, saved: Any) -> None:  # noqa: B027
+        """Takes back what `save` gave."""
+
+
+class Driver:
+    """Stands between the trainer and a model. This one is for a model in C++."""
+
+    native: _core.NativeModel
+
+    def deliver(self, batch: Any) -> Any:
+        """The batch, with its arrays as the model wants them."""
+        return with_tensors(batch)
+
+    def parts_of_batch(self, batch: Any) -> Parts:
+        batch = self.deliver(batch)
+        inputs, targets = inputs_and_targets(batch)
+        if isinstance(inputs, Mapping):
+            inputs = inputs.get("inputs")
+        if not isinstance(inputs, Tensor) or not isinstance(targets, Tensor | None):
+            raise wrong_argument(
+                "a Classifier needs samples that are (inputs, targets), or dicts with those keys"
+            )
+        return batch, inputs, targets
+
+    def parts_of_outputs(self, outputs: Outputs) -> Parts | None:
+        """None if a callback cannot change them."""
+        return None
+
+    def adopt(self, optimizer: Any) -> _core.Optimizer:
+        if not isinstance(optimizer, _core.Optimizer):
+            raise TypeError(f"this model needs Sgd or AdamW, not {type(optimizer).__qualname__}")
+        return optimizer
+
+    def callbacks(self) -> list[Any]:
+        """Those that must run before the user's."""
+        return []
+
+    def settle(self) -> None:
+        """Lockstep is about to read or write the parameters."""
+
+    def hand_over(self) -> None:
+        """The user's code is about to run."""
+
+    def take_back(self) -> None:
+        """It has run."""
+
+
+def outputs_of(given: Any) -> Outputs:
+    """For what C++ passes on: the very Outputs of a Python model, or its own two tensors."""
+    return given if isinstance(given, Outputs) else Outputs(*given)
+
+
+class SteppingDriver(Driver):
+    """For a model whose steps are Python. C++ calls forward, backward, end_step, save and load."""
+
+    def __init__(self, model: Any, parameters: Mapping[str, Tensor], match_names: bool) -> None:
+        self.model = model
+        self.match_names = match_names
+        self.native = _core.ModelBridge(self, parameters)
+        self._steps: dict[Mode, Callable[[Any], Any]] = {}
+
+    def parts_of_batch(self, batch: Any) -> Parts:
+        return self.deliver(batch), None, None
+
+    def parts_of_outputs(self, outputs: Outputs) -> Parts:
+        losses = None if outputs.losses is None else self.losses_of(outputs)
+        predicts = outputs._pass.mode is Mode.predict and outputs.predictions is not None
+        return outputs, losses, self._as_tensor(outputs.predictions) if predicts else None
+
+    def losses_of(self, outputs: Outputs) -> Tensor:
+        return self._as_tensor(outputs.losses)
+
+    def fallback(self, mode: Mode) -> Callable[[Any], Any]:
+        if not hasattr(self.model, "forward"):
+            name = type(self.model).__qualname__
+            raise wrong_argument(f"{name} has neither {mode.name}_step nor forward")
+        return Step(self.model.forward, self.model.forward, self.match_names)
+
+    def run_step(self, batch: Any, current: _core.Pass) -> Outputs:
+        mode = current.mode
+        if mode not in self._steps:
+            own = getattr(self.model, f"{mode.name}_step", None)
+            self._steps[mode] = Step(own, own, self.match_names) if own else self.fallback(mode)
+        reseed(current.random)
+        result = self._steps[mode](batch)
+        if isinstance(result, Outputs):
+            outputs = Outputs(result.losses, result.predictions, result.saved)
+        elif isinstance(result, Mapping):
+            outputs = Outputs(result.get("loss"), result.get("predictions"), result)
+        elif hasattr(result, "shape"):
+            outputs = Outputs(predictions=result) if mode is Mode.predict else Outputs(result)
+        else:
+            raise wrong_argument(
+                f"to {mode.name}, the model gave a {type(result).__name__}, and not an Outputs, a "
+                'dict with "loss" and "predictions", or a tensor'
+            )
+        return outputs
+
+    def forward(self, batch: Any, current: _core.Pass) -> Parts:
+        outputs = self.run_step(self.deliver(batch), current)
+        outputs._pass = current
+        return self.parts_of_outputs(outputs)
+
+    def backward(self, outputs: Outputs, factor: float, gradients: Gradients) -> None:
+        stream = outputs._pass.random.derive("backward")
+        reseed(stream)
+        _core.drawing_on(stream, lambda: self.model.backward(outputs, factor, gradients))
+
+    def end_step(self) -> None:
+        self.model.end_step()
+
+    def save(self) -> object:
+        return encode(self.model.save(), "the model's state")
+
+    def load(self, saved: object) -> None:
+        self.model.load(decode(saved))
+
+    @staticmethod
+    def _as_tensor(values: Any) -> Tensor:
+        return values if isinstance(values, Tensor) else tensor(values)
+
+
+def driver_of(model: Any, match_names: bool) -> Driver:
+    if isinstance(model, _core.NativeModel):
+        driver = Driver()
+        driver.native = model
+        return driver
+    if isinstance(model, Model):
+        parameters = dict(model.parameters())
+        for name, value in parameters.items():
+            if not isinstance(name, str) or not isinstance(value, Tensor):
+                raise TypeError(f"parameters() must give tensors by name, but has {name!r}")
+        return SteppingDriver(model, parameters, match_names)
+    if torch := sys.modules.get("torch"):
+        from lockstep.torch._driver import TorchDriver, TorchModel
+
+        if isinstance(model, torch.nn.Module | TorchModel):
+            adapted = model if isinstance(model, TorchModel) else TorchModel(model)
+            return TorchDriver(adapted, match_names)
+    raise TypeError(
+        "a model is a lockstep.Model, a Classifier or a torch.nn.Module, and not a "
+        f"{type(model).__qualname__}"
+    )

@@ -1,0 +1,146 @@
+"""Reads the trainer's shards through a torch DataLoader and its workers."""
+
+import signal
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils import data
+
+from lockstep import _core
+from lockstep._core import RandomStream
+from lockstep._data import DataLoader, Reader
+from lockstep._errors import wrong_setting
+from lockstep._models import Driver
+from lockstep._seeding import seed_libraries
+from lockstep.torch._rebuilding import rebuild
+
+# A sample's index and its seed.
+Key = tuple[int, int]
+
+_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
+
+
+class _Seeded:
+    """The dataset, with the generators reseeded for each sample, in whichever process reads it."""
+
+    def __init__(self, dataset: Any) -> None:
+        vars(self)["_lockstep_dataset"] = dataset
+
+    def __len__(self) -> int:
+        return len(self._lockstep_dataset)
+
+    def __getitem__(self, key: Key | int) -> Any:
+        if not isinstance(key, tuple):  # The loader's own class, or a worker's set-up, is asking.
+            return self._lockstep_dataset[key]
+        seed_libraries(key[1])
+        return self._lockstep_dataset[key[0]]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "_lockstep_dataset":
+            raise AttributeError(name)
+        return getattr(self._lockstep_dataset, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._lockstep_dataset, name, value)
+
+
+class _Plan:
+    """The batch sampler: each of its batches is one shard."""
+
+    def __init__(self) -> None:
+        self.shards: list[list[int]] = []
+        self.epoch = RandomStream(0, "")
+        self.is_read = False
+
+    def __len__(self) -> int:
+        return len(self.shards)
+
+    def __iter__(self) -> Iterator[list[Key]]:
+        shards, epoch = self.shards, self.epoch
+        for indices in shards:
+            self.is_read = True
+            yield [(index, _core.seed_from(epoch.derive("sample", index))) for index in indices]
+
+    def __reduce__(self) -> tuple[type["_Plan"], tuple[()]]:
+        return _Plan, ()  # A worker that gets the whole loader has no use for it.
+
+
+@dataclass
+class _WorkerStart:
+    """A request to stop goes to the rank's whole process group, but the rank needs its workers
+    until it has saved. They start with those signals blocked, and then heed only their parent."""
+
+    users_own: Callable[[int], None] | None
+
+    def __call__(self, worker: int) -> None:
+        _core.heed_only_parent()
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+        if self.users_own is not None:
+            self.users_own(worker)
+
+
+def _in_lockstep_terms(loader: data.DataLoader[Any]) -> DataLoader:
+    if isinstance(loader.dataset, data.IterableDataset):
+        raise wrong_setting(
+            "an IterableDataset can be neither sharded nor resumed, which goes by a sample's index"
+        )
+    batcher = loader.batch_sampler
+    if batcher is None:
+        raise wrong_setting("the DataLoader has batch_size=None, but Lockstep must cut its batches")
+    if type(batcher) is not data.BatchSampler or hasattr(batcher, "sampling"):
+        return DataLoader(loader.dataset, batch_sampler=batcher)
+    sampler: Any = batcher.sampler
+    dataset: Any = loader.dataset
+    if type(sampler) in (data.SequentialSampler, data.RandomSampler):
+        is_whole = len(sampler) == len(sampler.data_source) == len(dataset)
+        if is_whole and type(sampler) is data.SequentialSampler:
+            sampler = _core.sequential_sampler()
+        elif is_whole and not sampler.replacement:
+            sampler = _core.random_sampler()
+    return DataLoader(
+        loader.dataset, batcher.batch_size, drop_last=batcher.drop_last, sampler=sampler
+    )
+
+
+class TorchReader(Reader):
+    def __init__(self, given: data.DataLoader[Any], driver: Driver) -> None:
+        super().__init__(_in_lockstep_terms(given), driver)
+        self._given = given
+        self._plan = _Plan()
+        self._rebuilt: data.DataLoader[Any] | None = self._rebuild()
+        self._batches: Iterator[Any] = iter(())
+        self._left = 0
+
+    def _rebuild(self) -> data.DataLoader[Any]:
+        dataset = _Seeded(self._given.dataset)
+        rebuilt = rebuild(self._given, dataset=dataset, batch_sampler=self._plan)
+        rebuilt.worker_init_fn = _WorkerStart(rebuilt.worker_init_fn)
+        rebuilt.in_order = True
+        return rebuilt
+
+    def expect(self, shards: list[list[int]], epoch: RandomStream) -> None:
+        if self._rebuilt is None:
+            self._rebuilt = self._rebuild()
+        self._plan.shards, self._plan.epoch, self._plan.is_read = shards, epoch, False
+        self._left = len(shards)
+        self._batches = iter(())  # Its workers end before the next ones start.
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+        try:
+            self._batches = iter(self._rebuilt)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+
+    def read(self, indices: list[int], epoch: RandomStream) -> Any:
+        batch = next(self._batches, self)
+        self._left -= 1
+        has_more = self._left == 0 and next(self._batches, self) is not self
+        if batch is self or has_more or not self._plan.is_read:
+            raise wrong_setting(
+                f"{type(self._given).__qualname__} must give exactly one batch for each of its "
+                "batch sampler's"
+            )
+        return batch
+
+    def close(self) -> None:
+        self._batches, self._rebuilt = iter(()), None  # Persistent workers end with their loader.

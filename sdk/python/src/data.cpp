@@ -1,0 +1,149 @@
+// Datasets, samplers and loaders.
+#include <unistd.h>
+
+#include <csignal>
+
+#include "bridges.hpp"
+#include "states.hpp"
+
+namespace lockstep::python {
+namespace {
+
+using Indices = std::vector<std::int64_t>;
+
+Tensor tensor_or_none(nb::handle value) {
+  return value.is_none() ? Tensor() : nb::cast<Tensor>(value);
+}
+
+nb::object none_or(const Tensor& tensor) {
+  return tensor ? nb::cast(tensor, nb::rv_policy::copy) : nb::none();
+}
+
+// It is read on the trainer's own thread, since the generators that it reseeds are global.
+class DatasetBridge final : public detail::ReadingAhead {
+ public:
+  DatasetBridge(nb::handle reader, std::int64_t size) : reader_(reader), size_(size) {}
+
+  [[nodiscard]] std::int64_t size() const override { return size_; }
+
+  void expect(const std::vector<Samples>& coming) const override {
+    if (coming.empty()) return;
+    std::vector<Indices> shards;
+    shards.reserve(coming.size());
+    for (const Samples& samples : coming) shards.push_back(samples.indices);
+    const Locked gil;
+    call_method(reader_, "expect", shards, coming.front().epoch);
+  }
+
+  [[nodiscard]] Batch fetch(const Samples& samples) const override {
+    const Locked gil;
+    return batch_from(call_method(reader_, "fetch", samples.indices, samples.epoch));
+  }
+
+ private:
+  nb::handle reader_;
+  std::int64_t size_;
+};
+
+class SamplerBridge final : public BatchSampler {
+ public:
+  SamplerBridge(nb::handle sampler, Sampling sampling) : sampler_(sampler), sampling_(sampling) {}
+
+  [[nodiscard]] Sampling sampling() const override { return sampling_; }
+
+  [[nodiscard]] std::vector<Indices> batches(EpochInfo epoch) override {
+    const Locked gil;
+    return nb::cast<std::vector<Indices>>(
+        call_method(sampler_, "batches", epoch.number, epoch.random, epoch.is_training));
+  }
+
+  [[nodiscard]] State save() const override {
+    const Locked gil;
+    return state_of(call_method(sampler_, "save"));
+  }
+
+  void load(const State& saved) override {
+    const Locked gil;
+    call_method(sampler_, "load", value_of(saved));
+  }
+
+ private:
+  nb::handle sampler_;
+  Sampling sampling_;
+};
+
+// For a loader's worker, which its parent ends with SIGTERM. Python cannot see who sent a signal.
+void heed_only_parent() {
+  struct sigaction action{};
+  action.sa_flags = SA_SIGINFO | SA_RESTART;
+  action.sa_sigaction = [](int number, siginfo_t* info, void*) {
+    if (number == SIGTERM && info->si_pid == getppid()) _exit(0);
+  };
+  for (const int number : {SIGINT, SIGTERM, SIGUSR1}) sigaction(number, &action, nullptr);
+}
+
+}  // namespace
+
+nb::object batch_in_python(const Batch& batch) {
+  if (const auto* own = std::any_cast<Reference>(&batch.extra)) return nb::borrow(own->get());
+  if (!batch.targets) return none_or(batch.inputs);
+  return nb::make_tuple(none_or(batch.inputs), none_or(batch.targets));
+}
+
+Batch batch_from(nb::handle parts) {
+  return {tensor_or_none(parts[1]), tensor_or_none(parts[2]), Reference(nb::object(parts[0]))};
+}
+
+nb::object outputs_in_python(const Outputs& outputs) {
+  if (const auto* own = std::any_cast<Reference>(&outputs.saved)) return nb::borrow(own->get());
+  return nb::make_tuple(none_or(outputs.losses), none_or(outputs.predictions));
+}
+
+Outputs outputs_from(nb::handle parts) {
+  return {tensor_or_none(parts[1]), tensor_or_none(parts[2]), Reference(nb::object(parts[0]))};
+}
+
+void bind_data(nb::module_& module) {
+  module.def("heed_only_parent", heed_only_parent);
+  nb::class_<Dataset>(module, "NativeDataset").def("__len__", &Dataset::size);
+  nb::class_<DatasetBridge, Dataset>(module, "DatasetBridge")
+      .def(nb::init<nb::handle, std::int64_t>());
+  nb::class_<TensorDataset, Dataset>(
+      module, "TensorDataset",
+      "Samples on the device. A batch gets its inputs as f32, times `factor`, and any targets.")
+      .def(
+          "__init__",
+          [](TensorDataset* self, const Tensor& inputs, const Tensor* targets, double factor) {
+            new (self) TensorDataset(inputs, targets != nullptr ? *targets : Tensor(), factor);
+          },
+          "inputs"_a, "targets"_a = nb::none(), "factor"_a = 1.0);
+
+  nb::enum_<Sampling>(module, "Sampling")
+      .value("undeclared", Sampling::undeclared)
+      .value("repeatable", Sampling::repeatable)
+      .value("per_rank", Sampling::per_rank);
+  const nb::class_<Sampler> samplers(module, "Sampler", "A built-in order of samples.");
+  const nb::class_<BatchSampler> batchers(module, "BatchSampler", "A built-in order of batches.");
+  nb::class_<SamplerBridge, BatchSampler>(module, "SamplerBridge")
+      .def(nb::init<nb::handle, Sampling>());
+  module.def("sequential_sampler", sequential_sampler, "By index.");
+  module.def("random_sampler", random_sampler, "Shuffled anew in each epoch.");
+  module.def("sorted_sampler", sorted_sampler, "lengths"_a, "From the shortest to the longest.");
+  module.def("bucketed_sampler", bucketed_sampler, "lengths"_a, "bucket"_a,
+             "Shuffled buckets of `bucket` samples of similar length.");
+  module.def("budgeted_batches", budgeted_batches, "sampler"_a, "lengths"_a, "budget"_a,
+             "Batches that, padded to their longest sample, hold at most `budget`.");
+
+  nb::class_<DataLoader>(module, "Loader")
+      .def(
+          "__init__",
+          [](DataLoader* self, const Dataset& dataset, std::int64_t batch, bool drop_last,
+             std::shared_ptr<Sampler> sampler, std::shared_ptr<BatchSampler> batch_sampler) {
+            new (self) DataLoader(
+                dataset, {batch, drop_last, 0, std::move(sampler), std::move(batch_sampler)});
+          },
+          "dataset"_a, "batch"_a, "drop_last"_a, "sampler"_a.none(), "batch_sampler"_a.none(),
+          nb::keep_alive<1, 2>());
+}
+
+}  // namespace lockstep::python

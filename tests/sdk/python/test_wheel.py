@@ -1,0 +1,93 @@
+"""The package as users install it. INSTALL_FROM_GIT=1 adds a whole build of the last commit."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from conftest import BUILD, SOURCE
+
+FLAGS = ["--epochs", "1", "--train-limit", "2000", "--test-limit", "100", "--output"]
+
+
+def call(*command, folder=None, **variables):
+    plain = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    result = subprocess.run(
+        command, cwd=folder, env=plain | variables, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def installed(requirement, folder):
+    call(sys.executable, "-m", "venv", folder / "venv")
+    call(folder / "venv/bin/pip", "install", requirement)
+    return folder / "venv"
+
+
+def assert_trains_like_the_reference_job(venv, folder):
+    path = f"{venv}/bin:/usr/bin:/bin"
+    example = SOURCE / "sdk/examples/python/fashion.py"
+    call(
+        "lockstep",
+        "run",
+        "-n",
+        "2",
+        "--",
+        "python",
+        example,
+        *FLAGS,
+        "ours",
+        folder=folder,
+        PATH=path,
+    )
+    call(BUILD / "bin/lockstep-fashion", *FLAGS, folder / "reference")
+    assert (folder / "ours").read_bytes() == (folder / "reference").read_bytes()
+
+
+@pytest.fixture(scope="module")
+def venv(tmp_path_factory):
+    # With the flags of the build tree, ccache has most of the objects.
+    flags = [f"--config-settings=cmake.define.LOCKSTEP_{each}" for each in ("WERROR=ON", "GPU=OFF")]
+    call(SOURCE / "tools/wheel", *flags, DIST=str(dist := tmp_path_factory.mktemp("dist")))
+    (wheel,) = dist.glob("*.whl")
+    return installed(wheel, tmp_path_factory.mktemp("user"))
+
+
+def test_the_wheel_trains_like_the_reference_job(venv, tmp_path):
+    assert_trains_like_the_reference_job(venv, tmp_path)
+    call(venv / "bin/lockstep", "run", "-n", "2", "--", "lockstep-heat", LOCKSTEP_TRANSPORT="gloo")
+
+
+def test_the_wheel_needs_only_the_c_and_cpp_runtimes_and_has_its_types(venv):
+    (package,) = venv.glob("lib/*/site-packages/lockstep")
+    assert (package / "_core.pyi").exists() and (package / "py.typed").exists()
+    binaries = [*package.rglob("*.so"), *package.glob("bin/*"), package / "lib/lockstep/probe"]
+    lines = [line.split() for line in call("ldd", *binaries).splitlines() if "=>" in line]
+    outside = {line[0].split(".")[0] for line in lines if not line[2].startswith(str(venv))}
+    assert outside <= {"libc", "libm", "libdl", "libpthread", "libgcc_s", "libstdc++", "libz"}
+    assert any(line[0].startswith("libdnnl") for line in lines)
+
+
+def test_the_command_leaves_signals_as_its_caller_has_them(venv):
+    show = ["grep", "SigIgn", "/proc/self/status"]
+    launch = ["run", "-n", "1", "--", *show]
+    assert call(venv / "bin/lockstep", *launch) == call(BUILD / "bin/lockstep", *launch)
+
+
+@pytest.mark.skipif(not (BUILD / "torch").exists(), reason="there is no PyTorch")
+def test_the_wheel_works_with_pytorch_imported_before_or_after(venv, tmp_path):
+    for part in venv.glob("lib/*/site-packages/lockstep*"):
+        (tmp_path / part.name).symlink_to(part)
+    ours = "import lockstep as ls; x = ls.uniform(300, 300); y = ls.sum(x @ x).item()\n"
+    theirs = "import torch; torch.ones(300, 300) @ torch.ones(300, 300)\n"
+    both = "t = torch.from_dlpack(x); assert torch.allclose(t @ t, torch.from_dlpack(x @ x))\n"
+    alone = call(venv / "bin/python", "-c", ours + "print(y)")
+    for source in (ours + theirs, theirs + ours):
+        program = source + both + "print(ls.sum(x @ x).item())"
+        assert call(BUILD / "torch/bin/python", "-c", program, PYTHONPATH=str(tmp_path)) == alone
+
+
+@pytest.mark.skipif("INSTALL_FROM_GIT" not in os.environ, reason="it compiles everything")
+def test_a_git_url_trains_like_the_reference_job(tmp_path):
+    assert_trains_like_the_reference_job(installed(f"git+file://{SOURCE}", tmp_path), tmp_path)
