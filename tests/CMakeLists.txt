@@ -161,4 +161,5 @@ endif()
 if(NOT LOCKSTEP_SANITIZE)  # The sanitizers do not follow the simulator's fibers.
   add_subdirectory(simulator)
   add_subdirectory(plugins/gpu)
+  add_subdirectory(compatibility)
 endif()

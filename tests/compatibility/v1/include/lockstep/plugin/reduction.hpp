@@ -1,0 +1,28 @@
+// Frozen at version 1: never edit this copy to follow a change.
+//
+// How a collective combines two elements, as abi.h defines it.
+#pragma once
+
+#include <type_traits>
+
+#include <lockstep/plugin/types.hpp>
+
+namespace lockstep::plugin {
+
+template <int Reduction, class T>
+constexpr T reduce(T a, T b) {
+  if constexpr (kIsFloat16<T>) {
+    // A float has over twice the digits, so rounding twice gives what rounding once would.
+    return convert<T>(reduce<Reduction>(convert<float>(a), convert<float>(b)));
+  } else if constexpr (Reduction == LKS_MIN) {
+    return a <= b || a != a ? a : b;  // NOLINT(misc-redundant-expression): true for a NaN.
+  } else if constexpr (Reduction == LKS_MAX) {
+    return a >= b || a != a ? a : b;  // NOLINT(misc-redundant-expression)
+  } else if constexpr (std::is_integral_v<T> && std::is_signed_v<T>) {
+    return static_cast<T>(reduce<Reduction, std::make_unsigned_t<T>>(a, b));
+  } else {
+    return static_cast<T>(Reduction == LKS_SUM ? a + b : a * b);
+  }
+}
+
+}  // namespace lockstep::plugin
