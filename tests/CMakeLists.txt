@@ -162,4 +162,5 @@ if(NOT LOCKSTEP_SANITIZE)  # The sanitizers do not follow the simulator's fibers
   add_subdirectory(simulator)
   add_subdirectory(plugins/gpu)
   add_subdirectory(compatibility)
+  add_subdirectory(docs)
 endif()
