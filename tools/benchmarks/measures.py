@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from programs import BUILD, HERE, PEERS, Command, launch, run
+from programs import BUILD, HERE, PEERS, TORCH, Command, launch, run
 
 DATA = Path("/usr/share/datasets/fashion-mnist")
 LOCKSTEP = BUILD / "bin/lockstep"
@@ -60,7 +60,7 @@ def all_reduce() -> Samples:
 
 def training(network: str, ours: Command, theirs: Command) -> Samples:
     """A run's first epoch includes one-off work on both sides, and is left out."""
-    python = PEERS / "conda/bin/python"
+    python = TORCH / "bin/python"
     torchrun = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--nproc-per-node=2"]
     for ranks, threads in [(2, 1), (1, 2), (1, 1)]:
         job: Command = [HERE / "peers/train_torch.py", "--data", DATA, *theirs]
@@ -95,6 +95,13 @@ def matmul() -> Samples:
         if size == "2048x2048x2048":
             yield "lockstep matmul", float(microseconds) / 1e3
     yield "onednn matmul", 2 * 2048**3 / float(run([PEERS / "matmul_onednn"]).output) / 1e6
+
+
+def python() -> Samples:
+    program: Command = [TORCH / "bin/python", HERE / "small_operations.py"]
+    for name, command in in_turns({name: [*program, name] for name in ["lockstep", "torch"]}, 2):
+        for way, cost in run(command, {"PYTHONPATH": str(BUILD / "python")}).rows():
+            yield f"{name} {way}", float(cost)
 
 
 def start() -> Samples:
@@ -169,6 +176,10 @@ BENCHMARKS: dict[Callable[[], Samples], list[Row]] = {
     ],
     wide: epochs("wide", "Wide epoch", None),
     matmul: [Row("Matmul, 2048²", "ms", "lockstep matmul", "oneDNN", ["onednn matmul"], 0.9)],
+    python: [
+        Row(f"Python operation, {way}", "µs", f"lockstep {way}", "PyTorch", [f"torch {way}"], 1)
+        for way in ["chained", "awaited"]
+    ],
     start: [
         Row(
             "Starting and closing an Env",

@@ -11,6 +11,7 @@ HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 BUILD = ROOT / "build"
 PEERS = BUILD / "peers"
+TORCH = BUILD / "torch"
 
 Command = list[str | Path]
 
@@ -46,14 +47,24 @@ def launch(ranks: int, *command: str | Path) -> Command:
 
 def prepare() -> None:
     run([ROOT / "tools/install-packages", "build", "test"])
-    if not (PEERS / "conda/bin/python").exists():
-        if not shutil.which("micromamba"):
-            sys.exit("Taskflow and PyTorch come from conda-forge: put micromamba on the PATH")
-        packages = ["taskflow=4.0", "pytorch-cpu=2.13", "numpy"]
-        run(["micromamba", "create", "-qy", "-p", PEERS / "conda", "-c", "conda-forge", *packages])
-    if not (BUILD / "CMakeCache.txt").exists():
-        run(["cmake", "-S", ROOT, "--preset", "release"])
-    run(["cmake", "--build", BUILD, "--target", "benchmarks"])
+    if not shutil.which("micromamba"):
+        sys.exit("Taskflow and PyTorch come from conda-forge: put micromamba on the PATH")
+    run([ROOT / "tools/install-python"])
+    if not (PEERS / "conda/include/taskflow").exists():
+        run(
+            [
+                "micromamba",
+                "create",
+                "-qy",
+                "-p",
+                PEERS / "conda",
+                "-c",
+                "conda-forge",
+                "taskflow=4.0",
+            ]
+        )
+    run(["cmake", "-S", ROOT, "--preset", "test"])
+    run(["cmake", "--build", BUILD, "--target", "benchmarks", "core_stub"])
     peers: dict[str, Command] = {
         "serial": ["g++", "task_graphs.cpp", "-DPEER_SERIAL"],
         "taskflow": [

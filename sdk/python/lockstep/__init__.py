@@ -86,6 +86,7 @@ from lockstep._ranks import DevicePlacement, all_device_placement, rank_zero_cal
 from lockstep._seeding import seed_everything
 from lockstep._tensors import from_dlpack, tensor
 from lockstep._trainer import Trainer
+from lockstep.multiprocessing import spawn, which_numa
 
 __version__: str = _core.version
 
@@ -179,6 +180,7 @@ __all__ = [
     "softmax_cross_entropy",
     "softmax_cross_entropy_backward",
     "sorted_sampler",
+    "spawn",
     "submit",
     "subtract",
     "sum",
@@ -186,6 +188,7 @@ __all__ = [
     "u8",
     "uniform",
     "updates",
+    "which_numa",
     "world",
     "writes",
     "zeros",

@@ -1,6 +1,7 @@
 """When the module's Env starts and ends, and what child processes inherit of it."""
 
 import atexit
+import multiprocessing.util
 import os
 import sys
 import threading
@@ -27,9 +28,8 @@ def _after_start(backend: str, seed: int | None) -> None:
     if seed is not None:
         pass_on_seed(seed)
     # A child that multiprocessing has forked leaves by os._exit, past atexit but not past this.
-    util = sys.modules.get("multiprocessing.util")
-    if util and sys.modules["multiprocessing"].parent_process():
-        util.Finalize(None, _end, exitpriority=-sys.maxsize)
+    if multiprocessing.parent_process():
+        multiprocessing.util.Finalize(None, _end, exitpriority=-sys.maxsize)
 
 
 def _end() -> None:
@@ -47,4 +47,4 @@ _core.on_start(_after_start)
 if threading.current_thread() is threading.main_thread() and not threading.main_thread().is_alive():
     _end()  # The import is in an exit hook, and one that is registered now would never run.
 else:
-    atexit.register(_end)
+    atexit.register(_end)  # It runs before that of multiprocessing, which waits for children.

@@ -140,6 +140,17 @@ def test_no_exit_waits_for_an_absent_peer(run, ending, status, words):
     assert words in result.stderr
 
 
+def test_peers_hear_of_an_exception_before_the_ranks_children_have_ended(run):
+    source = """
+        import multiprocessing, signal, lockstep as ls
+        if ls.world.rank == 1:
+            multiprocessing.get_context("fork").Process(target=signal.pause).start()
+            raise ValueError
+        ls.world.barrier()
+        """
+    assert "its Env was aborted" in run(source, ranks=2, options=["--grace", "1"]).stderr
+
+
 def test_an_exit_finishes_the_collectives_that_peers_need(run):
     source = """
         import time, lockstep as ls
