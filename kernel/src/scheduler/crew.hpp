@@ -1,7 +1,7 @@
 // The computing threads of an Env, which both its scheduler and its plugin give work to.
 #pragma once
 
-#include <lockstep/plugin/doorbell.hpp>
+#include <lockstep/plugin/detail/doorbell.hpp>
 
 #include "scheduler/parallel_loops.hpp"
 #include "scheduler/workers.hpp"
@@ -11,7 +11,7 @@ namespace lockstep::detail {
 struct Crew {
   Crew(int threads, int most_threads) : workers(threads, most_threads), loops(workers, waiters) {}
 
-  alignas(64) plugin::Doorbell waiters;  // Rung at whatever may end a wait.
+  alignas(64) plugin::detail::Doorbell waiters;  // Rung at whatever may end a wait.
   alignas(64) Workers workers;
   ParallelLoops loops;
 };

@@ -7,7 +7,7 @@
 #include <exception>
 #include <vector>
 
-#include <lockstep/plugin/doorbell.hpp>
+#include <lockstep/plugin/detail/doorbell.hpp>
 
 #include "device.hpp"
 #include "failure.hpp"
@@ -23,8 +23,8 @@ namespace lockstep::detail {
 class Executor {
  public:
   // `waiters` is rung when an instruction completes, and `poller` when there is something to poll.
-  Executor(Device& device, Window& window, Workers& workers, plugin::Doorbell& waiters,
-           plugin::Doorbell& poller)
+  Executor(Device& device, Window& window, Workers& workers, plugin::detail::Doorbell& waiters,
+           plugin::detail::Doorbell& poller)
       : device_(device),
         window_(window),
         tracer_(window.tracer()),
@@ -86,8 +86,8 @@ class Executor {
   Window& window_;
   Tracer* const tracer_;
   Workers& workers_;
-  plugin::Doorbell& waiters_;
-  plugin::Doorbell& poller_;
+  plugin::detail::Doorbell& waiters_;
+  plugin::detail::Doorbell& poller_;
   FailureLog failures_;
   DeviceQueues queues_;
   FailurePtr dropped_;  // Set before dropping_, and then fixed.

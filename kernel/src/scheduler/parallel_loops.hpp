@@ -4,7 +4,7 @@
 #include <atomic>
 #include <cstdint>
 
-#include <lockstep/plugin/doorbell.hpp>
+#include <lockstep/plugin/detail/doorbell.hpp>
 
 #include "scheduler/backoff.hpp"
 #include "scheduler/workers.hpp"
@@ -15,7 +15,7 @@ namespace lockstep::detail {
 class ParallelLoops {
  public:
   // `waiters` is rung when a loop opens or ends.
-  ParallelLoops(Workers& workers, plugin::Doorbell& waiters)
+  ParallelLoops(Workers& workers, plugin::detail::Doorbell& waiters)
       : workers_(workers), waiters_(waiters) {}
 
   // The ABI's parallel_for.
@@ -32,7 +32,7 @@ class ParallelLoops {
   bool run_piece(Loop* own) noexcept;
 
   Workers& workers_;
-  plugin::Doorbell& waiters_;
+  plugin::detail::Doorbell& waiters_;
   SpinLock lock_;
   std::atomic<Loop*> open_{nullptr};  // The loops with pieces left. Changed under lock_.
 };

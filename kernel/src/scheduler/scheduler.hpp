@@ -16,7 +16,7 @@
 #include <thread>
 
 #include <lockstep/detail/task.hpp>
-#include <lockstep/plugin/doorbell.hpp>
+#include <lockstep/plugin/detail/doorbell.hpp>
 
 #include "device.hpp"
 #include "memory_pool.hpp"
@@ -81,14 +81,14 @@ class Scheduler final : WorkSource {
 
   Workers& workers_;
   ParallelLoops& loops_;
-  plugin::Doorbell& waiters_;
+  plugin::detail::Doorbell& waiters_;
   Device& device_;
   MemoryPool& memory_;
   const std::size_t held_bytes_limit_;
   std::atomic<bool> stopped_{false};
 
-  alignas(64) plugin::Doorbell poller_;  // Wakes the service thread for something to poll.
-  plugin::Doorbell stopper_;             // Wakes it while it holds back.
+  alignas(64) plugin::detail::Doorbell poller_;  // Wakes the service thread for something to poll.
+  plugin::detail::Doorbell stopper_;             // Wakes it while it holds back.
 
   alignas(64) std::atomic<std::uint32_t> visits_begun_{0};
   std::atomic<std::uint32_t> visits_ended_{0};

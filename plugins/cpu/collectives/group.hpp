@@ -18,7 +18,7 @@
 #include <vector>
 
 #include <lockstep/plugin/detail/call.hpp>
-#include <lockstep/plugin/doorbell.hpp>
+#include <lockstep/plugin/detail/doorbell.hpp>
 #include <lockstep/plugin/error.hpp>
 
 #include "collectives/segment.hpp"
@@ -76,7 +76,7 @@ class Group {
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] std::chrono::duration<double> timeout() const { return timeout_; }
 
-  [[nodiscard]] plugin::Doorbell& doorbell() const { return header_.doorbell; }
+  [[nodiscard]] plugin::detail::Doorbell& doorbell() const { return header_.doorbell; }
   [[nodiscard]] Slot& slot(int rank, std::uint64_t round) const {
     return members_[rank]->slots[round % 2];
   }
@@ -126,7 +126,7 @@ class Group {
 
  private:
   struct alignas(128) Header {
-    plugin::Doorbell doorbell;
+    plugin::detail::Doorbell doorbell;
     alignas(128) std::atomic<std::int32_t> verdict;  // 1 + the rank whose cause came first, or 0.
   };
 

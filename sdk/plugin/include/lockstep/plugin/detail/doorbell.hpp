@@ -16,7 +16,7 @@
 #include <cstdint>
 #include <ctime>
 
-namespace lockstep::plugin {
+namespace lockstep::plugin::detail {
 
 // Works in memory that processes share, where zeroed bytes are a valid doorbell.
 class Doorbell {
@@ -45,4 +45,4 @@ class Doorbell {
   std::atomic<std::uint32_t> word_{0};
 };
 
-}  // namespace lockstep::plugin
+}  // namespace lockstep::plugin::detail
