@@ -1,6 +1,6 @@
 #include "scheduler/scheduler.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <pthread.h>
 
 #include <thread>
