@@ -6,6 +6,8 @@
 #include <numeric>
 #include <thread>
 
+#include <lockstep/detail/backend.hpp>
+
 #include "kernel/envs.hpp"
 
 namespace lockstep::test {
@@ -225,6 +227,30 @@ TEST(Window, ASlowInstructionHoldsUpNoUnrelatedOnes) {
   EXPECT_EQ(numbers_in(x), Numbers{5000});
   gate.open();
   env.wait();
+}
+
+TEST(Interruption, EndsEachKindOfWaitAndLeavesTheWorkWhole) {
+  for (const char* backend : {"cpu", "deferred"}) {
+    const Env env(on(backend));
+    const Buffer x = holding(env, {0});
+    Gate gate;
+    gate.block(x);
+    int submitted = 0;
+    const auto fill_window = [&] {
+      for (;; ++submitted) env.copy(env.allocate(sizeof(int)), x);
+    };
+    detail::set_interruption([] { throw Error(ErrorCode::stopped, "interrupted"); });
+    EXPECT_ERROR(env.wait(x), stopped, "interrupted");
+    EXPECT_ERROR(numbers_in(x), stopped, "interrupted");
+    EXPECT_ERROR(env.wait(), stopped, "interrupted");
+    EXPECT_ERROR(fill_window(), stopped, "interrupted");
+    detail::set_interruption(nullptr);
+    EXPECT_GT(submitted, 1000);
+    gate.open();
+    env.submit("count", updates<int>(x), [](auto value) { value[0] = 7; });
+    EXPECT_EQ(numbers_in(x), Numbers{7});
+    env.wait();
+  }
 }
 
 TEST(Threads, TheFloatingPointModeOfTheUserReachesNoInstruction) {

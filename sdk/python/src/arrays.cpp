@@ -76,6 +76,9 @@ DlDevice dlpack_device() {
 
 bool is_gpu() { return dlpack_device().first != nb::device::cpu::value; }
 
+// NOLINTNEXTLINE(performance-no-int-to-ptr): DLPack gives a stream as a number.
+void* stream_at(std::uintptr_t address) { return reinterpret_cast<void*>(address); }
+
 // The buffers that have been shared, by address, so that memory which comes back, or comes twice,
 // keeps its dependencies. Guarded by the GIL.
 class SharedBuffers {
@@ -124,8 +127,7 @@ void order_before(const Tensor& x, std::optional<std::intptr_t> stream) {
     throw nb::buffer_error(fmt::format("this device has no stream {}", stream.value_or(0)).c_str());
   const Unlocked guard;
   if (stream.value_or(0) <= kLastDefaultStream) return wait_for_all_uses(x);
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): DLPack gives a stream as a number.
-  detail::hand_to_stream(x.buffer(), native_api(), reinterpret_cast<void*>(stream.value_or(0)));
+  detail::hand_to_stream(x.buffer(), native_api(), stream_at(stream.value_or(0)));
 }
 
 nb::object to_numpy(const Tensor& given) {
@@ -196,9 +198,7 @@ Tensor from_capsule(nb::handle capsule) {
     shared_buffers.add(address, buffer);
   }
   if (const auto stream = compute_stream()) {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): as above.
-    unlocked(
-        [&] { detail::take_from_stream(buffer, native_api(), reinterpret_cast<void*>(*stream)); });
+    unlocked([&] { detail::take_from_stream(buffer, native_api(), stream_at(*stream)); });
   }
   return {buffer, shape, type};
 }

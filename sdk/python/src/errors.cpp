@@ -20,7 +20,7 @@ constexpr std::array kCodes{"invalid_argument", "invalid_setting", "unsupported"
                             "aborted",          "bad_file",        "failed",      "stopped"};
 
 // A path or a peer's message need not be UTF-8.
-nb::object text_of(std::string_view bytes) {
+nb::object text_of(const std::string& bytes) {
   return nb::steal(PyUnicode_DecodeUTF8(bytes.data(), std::ssize(bytes), "backslashreplace"));
 }
 
@@ -104,7 +104,7 @@ PythonError PythonError::fetch() {
 
 nb::handle PythonError::object() const {
   const auto parts = nb::borrow<nb::list>(kept_.get());
-  if (parts.size() == 0) return {};
+  if (parts.empty()) return {};
   PyException_SetTraceback(parts[0].ptr(), parts[1].ptr());
   return parts[0].ptr();
 }

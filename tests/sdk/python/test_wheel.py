@@ -49,14 +49,16 @@ def assert_trains_like_the_reference_job(venv, folder):
 def venv(tmp_path_factory):
     # With the flags of the build tree, ccache has most of the objects.
     flags = [f"--config-settings=cmake.define.LOCKSTEP_{each}" for each in ("WERROR=ON", "GPU=OFF")]
-    call(SOURCE / "tools/wheel", *flags, DIST=str(dist := tmp_path_factory.mktemp("dist")))
+    dist = tmp_path_factory.mktemp("dist")
+    call(SOURCE / "tools/wheel", *flags, DIST=str(dist), CMAKE_CXX_COMPILER_LAUNCHER="ccache")
     (wheel,) = dist.glob("*.whl")
     return installed(wheel, tmp_path_factory.mktemp("user"))
 
 
 def test_the_wheel_trains_like_the_reference_job(venv, tmp_path):
     assert_trains_like_the_reference_job(venv, tmp_path)
-    call(venv / "bin/lockstep", "run", "-n", "2", "--", "lockstep-heat", LOCKSTEP_TRANSPORT="gloo")
+    meet = [venv / "bin/python", "-c", "import lockstep; lockstep.world.barrier()"]
+    call(venv / "bin/lockstep", "run", "-n", "2", "--", *meet, LOCKSTEP_TRANSPORT="gloo")
 
 
 def test_the_wheel_needs_only_the_c_and_cpp_runtimes_and_has_its_types(venv):
