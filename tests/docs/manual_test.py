@@ -90,7 +90,7 @@ class Manual(unittest.TestCase):
 
     def test_scripts_and_presets_exist(self) -> None:
         text = "".join(block.text for block in manual.blocks("sh"))
-        paths = re.findall(r"(?<![\w/])(?:tools|sdk)/[\w./-]+", text)
+        paths = re.findall(r"(?<![\w/])(?:tools|sdk)/[\w./-]*\w", text)
         self.assertTrue(paths)
         self.assertEqual([path for path in paths if not (manual.ROOT / path).exists()], [])
         presets = json.loads((manual.ROOT / "CMakePresets.json").read_text())["configurePresets"]
