@@ -13,7 +13,8 @@ set(vectorised
   operations/movement.cpp
   operations/optimizers.cpp
   operations/random.cpp
-  operations/reductions.cpp)
+  operations/reductions.cpp
+  operations/thin_matmul.cpp)
 
 lockstep_plugin(cpu lib/lockstep
   device.cpp

@@ -1,4 +1,4 @@
-// The matrix product, as oneDNN's sgemm on tiles.
+// The matrix product, as oneDNN's sgemm on tiles, but for thin ones.
 //
 // sgemm's bits change with its number of OpenMP threads. So each call has one, and the kernel's
 // pool works on tiles of the result whose bounds follow from the shapes alone.
@@ -14,6 +14,7 @@
 
 #include "operations/onednn.hpp"
 #include "operations/operations.hpp"
+#include "operations/thin_matmul.hpp"
 
 namespace lockstep::cpu {
 namespace {
@@ -95,6 +96,9 @@ struct Panel {
 };
 
 void multiply(float* c, int64_t stride, Panel a, Panel b, int64_t k) {
+  if (!a.is_k_major && !b.is_k_major &&
+      multiply_thin(c, stride, a.data, b.data, a.width, b.width, k))
+    return;
   constexpr int64_t kSlab = 256;
   constexpr int64_t kLeastReuse = 64;
   const bool copies_a = a.is_aliased() && std::min(b.width, k) >= kLeastReuse;

@@ -54,6 +54,24 @@ TEST(CpuMatmul, GivesTheSameBitsAtAnyAlignment) {
             matmul(a, b, Transpose::b).to_vector());
 }
 
+// Whole numbers make every order of summing exact, and the other product is sgemm's.
+TEST(CpuMatmul, OfAFewRowsWithATransposedMatrixIsExact) {
+  const Env env({.backend = "cpu"});
+  const auto whole = [&](const Shape& shape) {
+    return cast(cast(uniform(env, shape, -9, 9), Type::i32), Type::f32);
+  };
+  for (const auto& [m, n, k] : {std::array{14, 128, 256}, {32, 131, 259}, {61, 1100, 258}}) {
+    const Tensor a = whole({m, k});
+    const Tensor b = whole({n, k});
+    const auto rows = b.to_vector();
+    std::vector<float> columns(rows.size());
+    for (std::size_t i = 0; i < rows.size(); ++i) columns[i % k * n + i / k] = rows[i];
+    EXPECT_EQ(matmul(a, b, Transpose::b).to_vector(),
+              matmul(a, tensor(env, columns, {k, n})).to_vector())
+        << m;
+  }
+}
+
 TEST(CpuThreads, ALoopOfAPluginRunsOnAllOfThem) {
   const Env env(
       {.backend = "deferred", .plugin_path = BUILD_FOLDER "/tests/plugins", .threads = 4});
