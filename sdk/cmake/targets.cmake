@@ -83,7 +83,7 @@ function(lockstep_library name)
   lockstep_unify(${target})
   set_target_properties(${target} PROPERTIES
     EXPORT_NAME ${name}
-    SOVERSION ${PROJECT_VERSION_MAJOR}
+    SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}  # No binary interface is promised.
     LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib
     INSTALL_RPATH $ORIGIN)
   install(TARGETS ${target} EXPORT Lockstep LIBRARY DESTINATION lib)

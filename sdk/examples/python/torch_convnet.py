@@ -13,13 +13,13 @@ from pathlib import Path
 import fashion_data
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 import lockstep
 from lockstep.torch import TorchModel, TorchOptimizer
 
 
-class Images:
+class Images(Dataset[tuple[torch.Tensor, int]]):
     def __init__(self, folder: Path, split: str, limit: int | None) -> None:
         images, labels = fashion_data.read(folder, split, limit)
         self.images, self.labels = torch.tensor(images), labels.tolist()
@@ -69,7 +69,7 @@ def main() -> None:
 
     state = lockstep.Trainer(
         TorchModel(network, loss=nn.functional.cross_entropy),
-        TorchOptimizer(optimizer, scheduler),
+        TorchOptimizer(optimizer, scheduler, every="epoch"),
         DataLoader(training, batch_size=128, shuffle=True, num_workers=flags.workers),
         epochs=flags.epochs,
         validation=DataLoader(test, batch_size=500, num_workers=flags.workers),

@@ -15,6 +15,8 @@ from lockstep._callbacks import (
 )
 from lockstep._core import (
     AdamW,
+    BatchSampler,
+    BuiltInCallback,
     Checkpoints,
     Classifier,
     Communicator,
@@ -28,6 +30,8 @@ from lockstep._core import (
     Optimizer,
     RandomStream,
     ReLU,
+    Sampler,
+    Saved,
     Sequential,
     Sgd,
     Stopped,
@@ -35,6 +39,7 @@ from lockstep._core import (
     TensorDataset,
     TrainState,
     Type,
+    Use,
     add,
     add_bias,
     argmax,
@@ -100,6 +105,8 @@ u8 = Type.u8
 
 __all__ = [
     "AdamW",
+    "BatchSampler",
+    "BuiltInCallback",
     "Callback",
     "Checkpoints",
     "Classifier",
@@ -121,6 +128,8 @@ __all__ = [
     "Outputs",
     "RandomStream",
     "ReLU",
+    "Sampler",
+    "Saved",
     "Sequential",
     "Sgd",
     "Stopped",
@@ -129,6 +138,7 @@ __all__ = [
     "TrainState",
     "Trainer",
     "Type",
+    "Use",
     "add",
     "add_bias",
     "all_device_placement",

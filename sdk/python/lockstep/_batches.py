@@ -98,9 +98,18 @@ class Step:
     def __call__(self, batch: Any) -> Any:
         if isinstance(batch, Mapping) and self._match_names:
             return self._call_by_name(batch)
-        if isinstance(batch, tuple | list) and self._spreads:
+        if isinstance(batch, tuple | list) and (self._spreads or len(batch) == 1):
             return self._function(*batch)
-        return self._function(batch)
+        try:
+            return self._function(batch)
+        except Exception as error:
+            if isinstance(batch, tuple | list):
+                error.add_note(
+                    f"lockstep: {self._name} needs one argument, so it got the whole batch, a "
+                    f"{type(batch).__name__} of {len(batch)}. A torch module that takes only the "
+                    "inputs needs a step for this mode, or TorchModel(module, loss)."
+                )
+            raise
 
     def _call_by_name(self, batch: Mapping[Any, Any]) -> Any:
         left, by_place, by_name, missing = dict(batch), [], {}, []

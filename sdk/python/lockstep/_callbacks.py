@@ -1,8 +1,9 @@
 """How a program takes part in training. docs/callbacks.md has the order of the events."""
 
 import difflib
+import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -65,11 +66,35 @@ def cosine_decay(last: float = 0) -> Callable[[float], float]:
     return lambda progress: last + (1 - last) * (1 + math.cos(math.pi * progress)) / 2
 
 
+class _ByShard(list[Any]):
+    """Going to an item reseeds the generators for its shard, wherever that is held."""
+
+    def __init__(self, items: list[Any], shards: list[int], stream: _core.RandomStream) -> None:
+        super().__init__(items)
+        self._shards = shards
+        self._stream = stream
+        self._current: int | None = None
+
+    def __getitem__(self, place: Any) -> Any:
+        item = super().__getitem__(place)
+        if not isinstance(place, slice) and self._shards[place] != self._current:
+            self._current = self._shards[place]
+            reseed(self._stream.derive("shard", self._shards[place]))
+        return item
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from (self[place] for place in range(len(self)))
+        self._stream, self._current = self._stream.derive("again"), None
+        reseed(self._stream)
+
+
 @dataclass(frozen=True)
 class EventInfo:
     """What comes with an event. The rest is empty."""
 
     event: str
+    shards: list[int] = field(default_factory=list)
+    """The numbers of the shards that `batches` or `outputs` are of."""
     indices: list[int] = field(default_factory=list)
     """At train_batch_begin: the samples of all ranks."""
     batches: list[Any] = field(default_factory=list)
@@ -123,7 +148,9 @@ class Hook:
         self._driver = driver
         self._name = name
         self._function = function
-        self._takes_info = required_arguments(function) > 1
+        self._takes_info = required_arguments(function) > 1 or list(
+            inspect.signature(function).parameters
+        )[1:2] == ["info"]
 
     def admits(self, call: int) -> bool:
         return self.filter is None or bool(self.filter(call))
@@ -132,8 +159,17 @@ class Hook:
         event = EVENTS[self.event]
         batches = [self._driver.deliver(batch) for batch in given.pop("batches", ())]
         outputs = [outputs_of(each) for each in given.pop("outputs", ())]
-        info = EventInfo(event, batches=list(batches), outputs=list(outputs), **given)
-        reseed(stream_for(event, self._trainer.calls(event)).derive(self._name))
+        stream = stream_for(event, self._trainer.calls(event)).derive(self._name)
+        first = _core.world.shards_held(self._trainer._shards).start
+        shards = list(
+            range(first, first + max(len(batches), len(outputs)))
+        )  # Empty ones come last.
+        given |= {
+            "batches": _ByShard(batches, shards, stream),
+            "outputs": _ByShard(outputs, shards, stream),
+        }
+        info = EventInfo(event, shards, **given)
+        reseed(stream)
         if event not in ("exception", "train_end") or self._trainer.state.outcome != "failed":
             self._driver.hand_over()
         try:
@@ -143,7 +179,7 @@ class Hook:
         if len(info.batches) != len(batches):
             raise wrong_argument("a callback may replace a shard's batch, but not add or drop one")
         changed = [self._driver.parts_of_outputs(each) for each in outputs]
-        return [*map(self._driver.parts_of_batch, info.batches), *filter(None, changed)]
+        return [*map(self._driver.parts_of_batch, info.batches[:]), *filter(None, changed)]
 
 
 class Listening:

@@ -1,6 +1,5 @@
 """Loaders, and the datasets and samplers that are written in Python."""
 
-import functools
 import operator
 import sys
 from collections.abc import Callable, Sequence
@@ -8,6 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from lockstep import _batches, _core
+from lockstep._agreement import check_same_on_all_ranks
 from lockstep._core import RandomStream, Sampling
 from lockstep._errors import wrong_argument, wrong_setting
 from lockstep._models import Driver, Parts
@@ -48,12 +48,9 @@ class Reader:
     def read(self, indices: list[int], epoch: RandomStream) -> Any:
         samples = []
         for index in indices:
-            stream = epoch.derive("sample", index)
-            reseed(stream)
-            read_one = functools.partial(operator.getitem, self.loader.dataset, index)
-            samples.append(_core.drawing_on(stream, read_one))
-        collate = functools.partial(self.loader.collate or _batches.collate, samples)
-        return _core.drawing_on(stream.derive("collate"), collate)
+            reseed(epoch.derive("sample", index))
+            samples.append(self.loader.dataset[index])
+        return (self.loader.collate or _batches.collate)(samples)
 
     def close(self) -> None:
         """No fetch comes for a while."""
@@ -103,8 +100,13 @@ def _sampling_of(sampler: Any, saves: bool) -> Sampling:
     )
 
 
+def is_loader(data: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return isinstance(data, (DataLoader, torch.utils.data.DataLoader) if torch else DataLoader)
+
+
 def _reader_of(data: Any, driver: Driver) -> Reader:
-    if (torch := sys.modules.get("torch")) and isinstance(data, torch.utils.data.DataLoader):
+    if is_loader(data) and not isinstance(data, DataLoader):
         from lockstep.torch._loader import TorchReader
 
         return TorchReader(data, driver)
@@ -135,4 +137,6 @@ class Feed:
         if given is not None and not isinstance(given, _core.Sampler | _core.BatchSampler):
             self._order = _Order(loader, given)
             sampler, batcher = None, _core.SamplerBridge(self._order, _sampling_of(given, saves))
+        if getattr(given, "sampling", None) != "per_rank":
+            check_same_on_all_ranks(loader.dataset)
         self.native = _core.Loader(dataset, loader.batch, loader.drop_last, sampler, batcher)

@@ -1,6 +1,9 @@
-"""The errors that the package's Python raises in Lockstep's name."""
+"""The errors that the package raises in Lockstep's name, and those that Lockstep keeps."""
 
-from lockstep._core import Error
+import traceback
+from typing import Any
+
+from lockstep._core import Error, on_retiring
 
 
 def wrong_setting(message: str) -> Error:
@@ -13,3 +16,19 @@ def wrong_argument(message: str) -> Error:
     error = Error(message)
     error.code = "invalid_argument"
     return error
+
+
+def _retire(kept: list[Any]) -> None:
+    """Lets go of the frames of [an exception, its first traceback]."""
+    error, first = kept
+    if first is not None:
+        error.add_note(
+            "lockstep: it was raised at\n" + "".join(traceback.format_tb(first)).rstrip()
+        )
+    kept[1] = error.__traceback__ = None
+    for earlier in (error.__cause__, error.__context__):
+        if earlier is not None:
+            earlier.__traceback__ = None
+
+
+on_retiring(_retire)

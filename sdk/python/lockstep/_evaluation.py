@@ -117,9 +117,11 @@ class Measuring:
 def evaluate(
     model: Any, data: Any, *, shards: int = 4, precision: Type = Type.f32, match_names: bool = True
 ) -> Evaluation:
-    """`data` is an `Evaluator`, a loader or a dataset. All ranks call this together."""
+    """`data` is an `Evaluator`, a loader or a dataset. All ranks call this together, and all
+    get rank 0's parameters."""
     driver = driver_of(model, match_names)
     measuring = Measuring(data, driver)
+    driver.take_rank_zeros_parameters()
     try:
         with generators_preserved():
             return _core.evaluate(driver.native, measuring.native, shards, precision)

@@ -3,6 +3,7 @@
 import atexit
 import multiprocessing.util
 import os
+import signal
 import sys
 import threading
 import traceback
@@ -32,14 +33,23 @@ def _after_start(backend: str, seed: int | None) -> None:
         multiprocessing.util.Finalize(None, _end, exitpriority=-sys.maxsize)
 
 
+def _has_uncaught_exception() -> bool:
+    """Debuggers and consoles also leave their exceptions in sys, as does any line at a prompt."""
+    outermost = getattr(sys, "last_traceback", None)
+    if outermost is None or hasattr(sys, "ps1"):
+        return False
+    return outermost.tb_frame.f_globals.get("__name__") in ("__main__", "runpy")
+
+
 def _end() -> None:
-    # At a prompt, last_value is of any earlier line.
-    is_uncaught = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
     is_unwinding = isinstance(sys.exception(), Exception | KeyboardInterrupt)
-    failure = _core.end(is_uncaught or is_unwinding)
-    if isinstance(failure, _core.Error):
+    failure = _core.end(is_unwinding or _has_uncaught_exception())
+    if failure is None:
+        return
+    _core.fail_at_exit(128 + signal.SIGINT if isinstance(failure, KeyboardInterrupt) else 1)
+    if isinstance(failure, _core.Error) and failure.__traceback__ is None:
         print(f"lockstep: {failure}", file=sys.stderr)
-    elif failure is not None:
+    else:
         traceback.print_exception(failure)
 
 

@@ -10,7 +10,7 @@ from lockstep import _core
 from lockstep._batches import Step, inputs_and_targets, with_tensors
 from lockstep._core import Gradients, Mode, Tensor
 from lockstep._errors import wrong_argument
-from lockstep._seeding import reseed
+from lockstep._seeding import reseed, stream_for
 from lockstep._states import decode, encode
 from lockstep._tensors import tensor
 
@@ -62,6 +62,7 @@ class Driver:
     """Stands between the trainer and a model. This one is for a model in C++."""
 
     native: _core.NativeModel
+    steps_done: Callable[[], int]  # A trainer sets this.
 
     def deliver(self, batch: Any) -> Any:
         """The batch, with its arrays as the model wants them."""
@@ -93,6 +94,13 @@ class Driver:
 
     def settle(self) -> None:
         """Lockstep is about to read or write the parameters."""
+
+    def take_rank_zeros_parameters(self) -> None:
+        """All ranks call this together."""
+        self.settle()
+        if _core.world.size > 1:
+            for parameter in self.native.parameters().values():
+                _core.world.broadcast(parameter)
 
     def hand_over(self) -> None:
         """The user's code is about to run."""
@@ -138,7 +146,14 @@ class SteppingDriver(Driver):
             own = getattr(self.model, f"{mode.name}_step", None)
             self._steps[mode] = Step(own, own, self.match_names) if own else self.fallback(mode)
         reseed(current.random)
-        result = self._steps[mode](batch)
+        try:
+            result = self._steps[mode](batch)
+        except Exception as error:
+            error.add_note(
+                f"lockstep: in the mode {mode.name}, on shard {current.shard}, which has "
+                f"{current.samples} of the batch's samples"
+            )
+            raise
         if isinstance(result, Outputs):
             outputs = Outputs(result.losses, result.predictions, result.saved)
         elif isinstance(result, Mapping):
@@ -150,6 +165,8 @@ class SteppingDriver(Driver):
                 f"to {mode.name}, the model gave a {type(result).__name__}, and not an Outputs, a "
                 'dict with "loss" and "predictions", or a tensor'
             )
+        if mode is Mode.train and outputs.losses is None:
+            raise wrong_argument("to train, the model must give a loss, but that is None")
         return outputs
 
     def forward(self, batch: Any, current: _core.Pass) -> Parts:
@@ -158,11 +175,11 @@ class SteppingDriver(Driver):
         return self.parts_of_outputs(outputs)
 
     def backward(self, outputs: Outputs, factor: float, gradients: Gradients) -> None:
-        stream = outputs._pass.random.derive("backward")
-        reseed(stream)
-        _core.drawing_on(stream, lambda: self.model.backward(outputs, factor, gradients))
+        reseed(outputs._pass.random.derive("backward"))
+        self.model.backward(outputs, factor, gradients)
 
     def end_step(self) -> None:
+        reseed(stream_for("end_step", self.steps_done()))
         self.model.end_step()
 
     def save(self) -> object:

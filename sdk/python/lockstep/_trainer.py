@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar, overload
 from lockstep import _core
 from lockstep._callbacks import Callback, Filter, Hook, Listening, number_of
 from lockstep._core import Checkpoints, Evaluation, Stopped, Tensor, TrainState, Type
-from lockstep._data import Feed
+from lockstep._data import Feed, is_loader
 from lockstep._errors import wrong_setting
 from lockstep._evaluation import Evaluator, Measuring
 from lockstep._models import driver_of
@@ -30,7 +30,7 @@ class Trainer:
         optimizers: Any,
         data: Any,
         *,
-        epochs: int = 1,
+        epochs: int | None = None,
         most_steps: int | None = None,
         shards: int = 4,
         accumulate: int = 1,
@@ -46,7 +46,11 @@ class Trainer:
         self.model = model
         self.optimizers = list(optimizers) if isinstance(optimizers, list | tuple) else [optimizers]
         options = _core.TrainOptions()
+        if not isinstance(precision, Type):
+            raise wrong_setting(f"precision is {precision!r}, not lockstep.f32, f16 or bf16")
         options.precision = precision
+        if epochs is None:
+            epochs = 1 if most_steps is None else options.most_steps  # Which is no limit.
         counts = {
             "epochs": epochs,
             "most_steps": options.most_steps if most_steps is None else most_steps,
@@ -70,6 +74,9 @@ class Trainer:
 
         # C++ only borrows all of these.
         self._driver = driver = driver_of(model, match_names)
+        driver.steps_done = lambda: self.state.steps
+        self._shards = shards
+        self._has_begun = False
         self._steppers = [driver.adopt(optimizer) for optimizer in self.optimizers]
         self._feed = Feed(data, driver, checkpoints is not None)
         self._validation = [
@@ -140,6 +147,7 @@ class Trainer:
 
         After `suspend`, SIGINT, SIGTERM or SIGUSR1, a job with checkpoints raises `Stopped`.
         """
+        self._has_begun = True
         try:
             with generators_preserved():
                 state = self._native.fit()
@@ -186,6 +194,8 @@ class Trainer:
     def evaluate(self, data: Any) -> Evaluation:
         """All ranks call this together. Its results also join the state's metrics."""
         measuring = Measuring(data, self._driver)
+        if not self._has_begun:
+            self._driver.take_rank_zeros_parameters()
         try:
             with generators_preserved():
                 return self._native.evaluate(measuring.native)
@@ -195,12 +205,14 @@ class Trainer:
     def save_model(self, path: PathLike) -> None:
         """The parameters, as safetensors. All ranks call this together, and rank 0 writes."""
         self._driver.settle()
-        self._native.save_model(path)
+        with generators_preserved():
+            self._native.save_model(path)
 
     def load_model(self, path: PathLike) -> None:
         """All ranks call this together, and rank 0 reads."""
         self._driver.settle()
-        self._native.load_model(path)
+        with generators_preserved():
+            self._native.load_model(path)
         self._driver.hand_over()
 
 
@@ -209,6 +221,6 @@ def _evaluators(validation: Any) -> list[Any]:
         return []
     is_list = isinstance(validation, list | tuple)  # So is a dataset, perhaps.
     has_evaluators = is_list and (
-        not validation or any(isinstance(v, Evaluator) for v in validation)
+        not validation or any(isinstance(v, Evaluator) or is_loader(v) for v in validation)
     )
     return list(validation) if has_evaluators else [validation]

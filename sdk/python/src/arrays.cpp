@@ -1,6 +1,6 @@
 #include "arrays.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <nanobind/ndarray.h>
 
 #include <array>
@@ -241,9 +241,12 @@ void add_array_protocols(nb::class_<Tensor>& tensors) {
                                    nb::make_tuple(to_numpy(x), x.type()));
            })
       .def("__dlpack__", to_dlpack, nb::kw_only(), "stream"_a = nb::none(),
-           "max_version"_a = nb::none(), "dl_device"_a = nb::none(), "copy"_a = nb::none())
+           "max_version"_a = nb::none(), "dl_device"_a = nb::none(), "copy"_a = nb::none(),
+           nb::sig(
+               "def __dlpack__(self, *, stream: Any = None, max_version: tuple[int, int] | None = "
+               "None, dl_device: tuple[int, int] | None = None, copy: bool | None = None) -> Any"))
       .def("__dlpack_device__", [](const Tensor&) { return dlpack_device(); });
-  tensors.attr("__array_priority__") = 1000;  // So that a NumPy number defers to its operators.
+  tensors.attr("__array_ufunc__") = nb::none();  // NumPy's operators then leave a tensor alone.
 }
 
 void bind_arrays(nb::module_& module) {

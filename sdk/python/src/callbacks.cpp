@@ -1,5 +1,7 @@
 #include "callbacks.hpp"
 
+#include <fmt/format.h>
+
 #include <lockstep/monitoring.hpp>
 #include <lockstep/reporting.hpp>
 #include <lockstep/tuning.hpp>
@@ -98,12 +100,14 @@ void bind_callbacks(nb::module_& module) {
   nb::class_<Monitor>(module, "Monitor", "The metric that something watches.")
       .def(
           "__init__",
-          [](Monitor* self, const std::string& metric, std::string_view better, double margin) {
+          [](Monitor* self, const std::string& metric, std::optional<std::string_view> given,
+             double margin) {
+            const std::string_view better = given.value_or(metric.ends_with("loss") ? "lower" : "");
             if (better != "lower" && better != "higher")
-              refuse(R"(better must be "lower" or "higher")");
+              refuse(fmt::format(R"(say whether "lower" or "higher" is better for {})", metric));
             new (self) Monitor{metric, better == "lower" ? Better::lower : Better::higher, margin};
           },
-          "metric"_a = "loss", "better"_a = "lower", "margin"_a = 0.0)
+          "metric"_a = "loss", "better"_a = nb::none(), "margin"_a = 0.0)
       .def_ro("metric", &Monitor::metric);
 
   const nb::class_<Callback> callbacks(module, "BuiltInCallback", "It serves one trainer.",

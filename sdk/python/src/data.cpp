@@ -3,7 +3,10 @@
 
 #include <csignal>
 
+#include <lockstep/creation.hpp>
+
 #include "bridges.hpp"
+#include "environment.hpp"
 #include "states.hpp"
 
 namespace lockstep::python {
@@ -117,6 +120,12 @@ void bind_data(nb::module_& module) {
             new (self) TensorDataset(inputs, targets != nullptr ? *targets : Tensor(), factor);
           },
           "inputs"_a, "targets"_a = nb::none(), "factor"_a = 1.0);
+
+  module.def("rows_at_ends", [](const TensorDataset& dataset) {
+    const Indices ends{0, dataset.size() - 1};
+    return batch_in_python(
+        unlocked([&] { return dataset.fetch({ends, tensor(runtime(), ends)}); }));
+  });
 
   nb::enum_<Sampling>(module, "Sampling")
       .value("undeclared", Sampling::undeclared)

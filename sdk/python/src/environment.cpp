@@ -1,10 +1,11 @@
 #include "environment.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <unistd.h>
 
 #include <atomic>
 #include <chrono>
+#include <cstdlib>
 
 #include <lockstep/detail/backend.hpp>
 #include <lockstep/detail/setup.hpp>
@@ -149,6 +150,18 @@ void abort() {
   if (const std::shared_ptr<Env> env = session.env) unlocked([&] { env->abort(); });
 }
 
+// Python gives its exit hooks no say in the status. glibc lets a handler call exit once more, and
+// then goes on with the other handlers.
+void fail_at_exit(int status) {
+  static int instead = 0;
+  instead = status;
+  on_exit(
+      [](int given, void*) {
+        if (given == 0) std::exit(instead);
+      },
+      nullptr);
+}
+
 struct Handle {};
 
 }  // namespace
@@ -163,6 +176,7 @@ void bind_environment(nb::module_& module) {
   module.def("set_backend", set_backend, "name"_a);
   module.def("on_start", [](nb::callable function) { session.on_start = std::move(function); });
   module.def("end", end, nb::sig("def end(is_abnormal: bool, /) -> BaseException | None"));
+  module.def("fail_at_exit", fail_at_exit);
   module.def("log", [](const std::string& message) { runtime().log(LogLevel::info, message); });
 
   nb::class_<Handle>(module, "Env", "The process's backend, workers and memory: `lockstep.env`.")

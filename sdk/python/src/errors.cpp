@@ -1,6 +1,6 @@
 #include "errors.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <array>
 #include <cstring>
@@ -13,6 +13,31 @@ namespace {
 nb::handle error_class;
 nb::handle stopped_class;
 auto& kept_exceptions = *new std::vector<std::weak_ptr<PyObject>>;  // Guarded by the GIL.
+
+// A traceback's frames often hold the very tensor that holds the failure, in a cycle that the
+// garbage collector cannot see. So only the latest few keep theirs, and the others get it as text.
+class RecentExceptions {
+ public:
+  void add(const Reference& kept) {
+    std::erase_if(recent_, [&](const auto& each) {
+      return each.expired() || each.lock().get() == kept.get().ptr();
+    });
+    recent_.push_back(kept.weak());
+    if (recent_.size() <= kMost) return;
+    const auto oldest = recent_.front().lock();
+    recent_.erase(recent_.begin());
+    if (!oldest || !retire) return;
+    Py_XDECREF(PyObject_CallOneArg(retire.ptr(), oldest.get()));
+    PyErr_Clear();
+  }
+
+  nb::object retire;
+
+ private:
+  static constexpr std::size_t kMost = 16;
+  std::vector<std::weak_ptr<PyObject>> recent_;
+};
+RecentExceptions& recent_exceptions = *new RecentExceptions;  // Guarded by the GIL.
 
 // By ErrorCode.
 constexpr std::array kCodes{"invalid_argument", "invalid_setting", "unsupported", "out_of_memory",
@@ -99,12 +124,14 @@ PythonError PythonError::fetch() {
   if (kept_exceptions.size() == kept_exceptions.capacity())
     std::erase_if(kept_exceptions, [](const auto& each) { return each.expired(); });
   kept_exceptions.push_back(kept.weak());
+  recent_exceptions.add(kept);
   return {message_of(raised), kept};
 }
 
 nb::handle PythonError::object() const {
   const auto parts = nb::borrow<nb::list>(kept_.get());
   if (parts.empty()) return {};
+  recent_exceptions.add(kept_);
   PyException_SetTraceback(parts[0].ptr(), parts[1].ptr());
   return parts[0].ptr();
 }
@@ -139,6 +166,8 @@ void bind_errors(nb::module_& module) {
   error_class.attr("rank") = nb::none();
   stopped_class = add_class(module, "Stopped", PyExc_SystemExit,
                             "The job has saved its state and stopped on request: status 75.");
+  module.def("on_retiring",
+             [](nb::callable function) { recent_exceptions.retire = std::move(function); });
   nb::register_exception_translator(translate);
 }
 

@@ -1,5 +1,5 @@
 // Python functions as instructions.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <vector>

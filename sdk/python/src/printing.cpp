@@ -1,5 +1,5 @@
 // A tensor's values as text and as lists. Neither imports anything, so both work in a finaliser.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cstring>
 #include <span>

@@ -10,6 +10,9 @@ namespace {
 
 thread_local Pass* current_pass = nullptr;
 
+// What a trainer has set in place of the default stream, outside a pass.
+thread_local std::optional<RandomStream> ambient;
+
 template <void (*fill_with)(const Tensor&, RandomStream&, double, double)>
 Tensor draw(const nb::args& sizes, double first, double second, RandomStream* random) {
   const Shape shape = shape_of(sizes);
@@ -17,6 +20,8 @@ Tensor draw(const nb::args& sizes, double first, double second, RandomStream* ra
   Tensor y = empty(runtime(), shape);
   if (random == nullptr && current_pass != nullptr) {
     fill_with(y, current_pass->random, first, second);
+  } else if (random == nullptr && ambient) {
+    fill_with(y, *ambient, first, second);
   } else {
     const auto lock = lock_streams();
     fill_with(y, random != nullptr ? *random : runtime().random(), first, second);
@@ -46,12 +51,10 @@ void bind_random(nb::module_& module) {
   // A seed for other libraries, which follows from a stream and does not use it up.
   module.def("seed_from", [](const RandomStream& random) { return random.derive("seed").next(); });
 
-  // Calls the function, and has `uniform` and `normal` draw on the stream meanwhile.
-  module.def("drawing_on", [](const RandomStream& random, const nb::callable& function) {
-    Pass pass{Mode::predict, random};
-    const InPass scope(pass);
-    return call(function);
-  });
+  // Returns the one before.
+  module.def(
+      "draw_on", [](std::optional<RandomStream> next) { return std::exchange(ambient, next); },
+      "stream"_a.none());
 
   const auto signature = [](const char* name, const char* first, const char* second) {
     return signature_of(

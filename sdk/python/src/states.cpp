@@ -1,6 +1,6 @@
 #include "states.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "errors.hpp"
 #include "module.hpp"

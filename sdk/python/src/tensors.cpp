@@ -1,7 +1,7 @@
 // The class Tensor, and the calls that make one.
 #include "tensors.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <vector>
@@ -55,6 +55,28 @@ Tensor rows(const Tensor& x, const nb::slice& range) {
   return x.slice(begin, begin + static_cast<std::int64_t>(count));
 }
 
+using Value = std::variant<Tensor, std::int64_t, double>;
+
+void assign_to(const Tensor& part, const Value& given) {
+  const Unlocked guard;
+  std::visit(
+      [&]<class T>(const T& value) {
+        if constexpr (!std::is_same_v<T, Tensor>) {
+          fill(part, value);
+        } else if (value.buffer() != part.buffer()) {  // It is the same after `x[0] += 1`.
+          copy(value, into(part));
+        }
+      },
+      given);
+}
+
+// `x == 0` would else be false for any x.
+nb::object refuse_comparison(const Tensor& /*x*/, nb::handle other) {
+  if (!nb::isinstance<nb::int_>(other) && !nb::isinstance<nb::float_>(other))
+    return nb::not_implemented();
+  throw nb::type_error("a tensor cannot be compared. Compare its item() or its numpy().");
+}
+
 nb::object item(const Tensor& x) {
   if (x.elements() != 1)
     refuse(fmt::format("item: {} does not have exactly one element", describe(x)));
@@ -69,7 +91,7 @@ void add_maker(nb::module_& module, const char* name, const char* doc) {
         return unlocked([shape = shape_of(sizes), type] { return make(runtime(), shape, type); });
       },
       "shape"_a, "dtype"_a = Type::f32, doc,
-      nb::sig(signature_of(name, "dtype: Type = Type.f32").c_str()));
+      nb::sig(signature_of(name, "dtype: Type = ...").c_str()));
 }
 
 }  // namespace
@@ -110,6 +132,14 @@ void bind_tensors(nb::module_& module) {
       .def("__len__", rows_of)
       .def("__getitem__", row)
       .def("__getitem__", rows)
+      .def("__setitem__", [](const Tensor& x, std::int64_t index,
+                             const Value& value) { assign_to(row(x, index), value); })
+      .def("__setitem__", [](const Tensor& x, const nb::slice& range,
+                             const Value& value) { assign_to(rows(x, range), value); })
+      .def("__eq__", refuse_comparison, nb::is_operator(),
+           nb::sig("def __eq__(self, other: object, /) -> bool"), "other"_a.none())
+      .def("__ne__", refuse_comparison, nb::is_operator(),
+           nb::sig("def __ne__(self, other: object, /) -> bool"), "other"_a.none())
       .def("wait", &Tensor::wait, Unlock(),
            "Waits for the instructions that write it, and raises their failure.")
       .def("item", item, nb::sig("def item(self) -> int | float"), "The only element.")
@@ -127,8 +157,8 @@ void bind_tensors(nb::module_& module) {
   add_array_protocols(tensors);
 
   add_maker<empty>(module, "empty", "Its elements are unspecified.");
-  add_maker<zeros>(module, "zeros", "A tensor of zeros.");
-  add_maker<ones>(module, "ones", "A tensor of ones.");
+  add_maker<zeros>(module, "zeros", "Zeros, by default of f32.");
+  add_maker<ones>(module, "ones", "Ones, by default of f32.");
 
   module.def("save_safetensors", save_safetensors, "path"_a, "tensors"_a, Unlock(),
              "The file appears whole or not at all. Only one rank should call this.");

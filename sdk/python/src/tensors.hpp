@@ -1,7 +1,7 @@
 // What the parts of the module share of tensors.
 #pragma once
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <string>
 

@@ -1,6 +1,6 @@
 #include "world.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <future>
 #include <mutex>
@@ -32,27 +32,31 @@ class Group {
       met_ = task.get_future();
       std::thread(std::move(task)).detach();
     });
-    while (met_.wait_for(std::chrono::milliseconds(50)) != std::future_status::ready) {
-      detail::check_usable(runtime());
-      const Locked gil;
-      handle_signals();
-    }
+    while (met_.wait_for(kSignalPeriod) != std::future_status::ready) look_up();
     return met_.get();
   }
 
   template <class Function>
   auto with(const Function& function) {
     const Communicator& communicator = get();
-    detail::check_usable(runtime());  // The lock may be held for good in the child of a fork.
-    const std::scoped_lock lock(mutex_);
+    std::unique_lock lock(mutex_, std::try_to_lock);
+    while (!lock && !lock.try_lock_for(kSignalPeriod)) look_up();
     return function(communicator);
   }
 
  private:
+  static constexpr std::chrono::milliseconds kSignalPeriod{50};
+
+  static void look_up() {
+    detail::check_usable(runtime());  // In the child of a fork, the wait would never end.
+    const Locked gil;
+    handle_signals();
+  }
+
   std::function<Communicator()> meet_;
   std::once_flag begun_;
   std::shared_future<Communicator> met_;
-  std::recursive_mutex mutex_;
+  std::recursive_timed_mutex mutex_;
 };
 
 Group& whole_job = *new Group([] { return join(runtime()); });
@@ -152,7 +156,10 @@ void add_collectives(nb::class_<Group>& groups) {
 
 }  // namespace
 
-Communicator world() { return with_env(whole_job).get(); }
+Communicator world() {
+  const Communicator& whole = with_env(whole_job).get();
+  return whole.size() > 1 ? whole : whole.group({0});
+}
 
 void bind_world(nb::module_& module) {
   nb::class_<Group> groups(module, "Communicator",

@@ -5,7 +5,8 @@
 
 namespace lockstep::python {
 
-// Meets the other ranks at first use. Call it without the GIL.
+// Meets the other ranks at first use. Call it without the GIL. A rank on its own gets a new
+// communicator each time, so that one failed trainer does not fail all later ones, as at a prompt.
 [[nodiscard]] Communicator world();
 
 }  // namespace lockstep::python

@@ -38,6 +38,11 @@ def spin():
 threading.Thread(target=spin, daemon=True).start()
 """
 
+BEHIND_A_THREAD = (
+    "threading.Thread(target=ls.world.barrier, daemon=True).start(); time.sleep(0.1); "
+    "ls.world.barrier()"
+)
+
 WAYS = {
     "normal": (BUSY + "ls.env.wait()", 0, "done 100", ""),
     "pending": (BUSY, 0, "done 100", ""),
@@ -96,6 +101,28 @@ def test_a_function_that_never_returns_does_not_keep_a_failed_program(run):
 def test_a_failure_that_nobody_awaited_is_printed_with_its_traceback(run):
     result = run("import lockstep as ls\ndef mine():\n    1 / 0\nls.submit(mine)")
     assert "in mine" in result.stderr and "ZeroDivisionError" in result.stderr
+    assert result.returncode == 1
+
+
+def test_ctrl_c_while_the_exit_finishes_the_work_is_no_success(run):
+    source = """
+        import os, signal, sys, threading, time, lockstep as ls
+        def interrupt():
+            while sys._current_frames()[threading.main_thread().ident].f_code.co_name != "_end":
+                time.sleep(0.01)
+            time.sleep(0.1)
+            os.kill(os.getpid(), signal.SIGINT)
+        x = ls.zeros(1)
+        ls.submit(lambda _: interrupt(), ls.updates(x))
+        for _ in range(1000):
+            ls.submit(lambda _: time.sleep(0.1), ls.updates(x))
+        """
+    assert run(source).returncode == 128 + signal.SIGINT
+
+
+def test_an_exception_that_a_console_has_shown_does_not_make_the_exit_abnormal(run):
+    source = "import code; code.InteractiveInterpreter().runsource('1 / 0')" + BUSY
+    assert run.output(source) == "done 100\n"
 
 
 def test_the_first_import_may_be_in_an_exit_hook(run):
@@ -110,7 +137,7 @@ def test_the_first_import_may_be_in_an_exit_hook(run):
 
 
 def test_nothing_of_locksteps_keeps_the_programs_files_from_being_flushed(run, tmp_path):
-    run.output("""
+    run("""
         import lockstep as ls
         file = open("unclosed", "w")
         file.write("kept")
@@ -164,10 +191,12 @@ def test_an_exit_finishes_the_collectives_that_peers_need(run):
     assert run.output(source, ranks=2) == "2.0\n"
 
 
-@pytest.mark.parametrize("wait", ["ls.world.rank", "ls.world.barrier()", "ls.env.close()"])
+@pytest.mark.parametrize(
+    "wait", ["ls.world.rank", "ls.world.barrier()", "ls.env.close()", BEHIND_A_THREAD]
+)
 def test_ctrl_c_ends_a_wait_for_a_peer(run, wait):
     source = f"""
-        import os, signal, lockstep as ls
+        import os, signal, threading, time, lockstep as ls
         if "{wait}" != "ls.world.rank":
             ls.world.barrier()
         if os.environ["LOCKSTEP_RANK"] == "1":

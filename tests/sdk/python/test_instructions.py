@@ -1,6 +1,9 @@
+import contextlib
+import gc
 import signal
 import threading
 import traceback
+import weakref
 
 import numpy as np
 import pytest
@@ -74,6 +77,31 @@ def test_an_exception_comes_back_itself_with_its_traceback():
         assert caught.value.__notes__ == ['lockstep: instruction "outer" failed']
     ls.fill(x, 1)
     assert x.tolist() == [1, 1]
+
+
+def test_caught_exceptions_do_not_keep_their_frames_for_good():
+    class Local:
+        pass
+
+    def fail(values):
+        raise KeyError
+
+    def attempt():
+        x, local = ls.zeros(1), Local()
+        ls.submit(fail, ls.writes(x))
+        with contextlib.suppress(KeyError):
+            x.wait()
+        return weakref.ref(local)
+
+    first = ls.zeros(1)
+    ls.submit(fail, ls.writes(first))
+    with pytest.raises(KeyError):
+        first.wait()
+    frames = [attempt() for _ in range(100)]
+    gc.collect()
+    assert sum(each() is not None for each in frames) <= 16
+    with pytest.raises(KeyError, match="in fail"):
+        first.wait()
 
 
 def test_a_failure_that_nobody_awaits_comes_from_wait():

@@ -29,6 +29,11 @@ def test_in_place_operators_write_the_shared_elements():
     row -= x[0]
     assert row is before
     assert x.tolist() == [[1, 1], [-0.5, -0.5]]
+    x[0] += 1
+    x[1:] = 7
+    x[1][0] = x[0][0]
+    assert x.tolist() == [[2, 2], [2, 7]]
+    assert x in {x} and x not in [None, row]
 
 
 def test_functions_take_axes_and_targets():
@@ -111,6 +116,8 @@ def test_rows_and_printing():
         (lambda: ls.ones(4)[::2], ls.Error, "step"),
         (lambda: ls.ones(2).item(), ls.Error, "one element"),
         (lambda: ls.ones(2) + "a", TypeError, "unsupported"),
+        (lambda: ls.ones(2) + np.ones(2), TypeError, "Tensor"),
+        (lambda: ls.ones(1) == 1, TypeError, "item()"),
         (lambda: ls.tensor(["a"]), TypeError, "cannot hold"),
         (lambda: ls.tensor([1j]), TypeError, "complex"),
         (lambda: ls.from_dlpack([1]), TypeError, "__dlpack__"),

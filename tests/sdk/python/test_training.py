@@ -1,3 +1,4 @@
+import contextlib
 import json
 import random
 import signal
@@ -53,7 +54,7 @@ class Noisy(ls.Model):
         dy = ls.softmax_cross_entropy_backward(outputs.predictions, targets, factor * noise())
         self.network.backward(dy, saved, gradients, needs_dx=False)
     def end_step(self):
-        self.gain *= 1.01
+        self.gain *= 1 + noise() / 100
     def save(self):
         return self.gain
     def load(self, saved):
@@ -73,8 +74,12 @@ class Jitter(ls.Callback):
     filters = {"before_optimizers_step": ls.every(2)}
     total = 0.0
     def on_before_optimizers_step(self, trainer):
-        self.total += noise()
+        self.total += noise() + ls.uniform(1).item()
         trainer.gradients()["b.bias"].__imul__(self.total)
+    def on_train_batch_begin(self, trainer, info=None):
+        for batch in info.batches:
+            batch["x"] += noise() + ls.normal(batch["x"].shape)
+        self.total += noise()
     def on_train_batch_end(self, trainer):
         if trainer.state.steps == int(sys.argv[2]):
             os.kill(os.getpid(), signal.SIGKILL)
@@ -84,6 +89,7 @@ class Jitter(ls.Callback):
         self.total = saved
 
 ls.seed_everything(3)
+untrained = ls.evaluate(Noisy(), Points()).metrics
 trainer = ls.Trainer(
     Noisy(), ls.AdamW(0.01), ls.DataLoader(Points(), 8, sampler=Shuffled()), epochs=3, accumulate=2,
     validation=[ls.Evaluator(Points()), ls.Evaluator(Points(), name="own", metrics=[Worst()])],
@@ -92,7 +98,7 @@ trainer = ls.Trainer(
 state = trainer.fit()
 trainer.save_model(sys.argv[1])
 if ls.world.rank == 0:
-    print(state.resumed_from_step, state.metrics, noise())
+    print(state.resumed_from_step, state.metrics, untrained, noise())
 """
 
 
@@ -107,6 +113,23 @@ def test_same_bits_on_any_number_of_ranks_and_across_a_kill(run, tmp_path, varia
     assert train(2, "resumed", fatal_step=11).returncode == 128 + signal.SIGKILL
     assert train(3, "resumed").stdout == "9" + whole.stdout[1:]
     assert (tmp_path / "whole").read_bytes() == (tmp_path / "resumed").read_bytes()
+
+
+def test_data_that_each_rank_has_drawn_for_itself_is_refused(run):
+    source = """
+        import numpy as np, lockstep as ls
+        model = ls.Classifier(ls.Sequential(ls.Linear("fc", 2, 2)))
+        for per_rank in (True, False):
+            ls.seed_everything(1, per_rank)
+            on_device = ls.TensorDataset(ls.uniform(4, 2), ls.zeros(4, dtype=ls.i64))
+            for data in (on_device, [(np.random.rand(2), 0)]):
+                try:
+                    ls.Trainer(model, ls.Sgd(), data)
+                    assert not per_rank
+                except ls.Error as error:
+                    assert per_rank and "ranks 0 and 1 have different samples" in str(error)
+        """
+    run.output(source, ranks=2)
 
 
 def test_the_example_gives_the_bytes_of_the_reference_job(run, tmp_path):
@@ -327,6 +350,18 @@ def test_ctrl_c_saves_and_stops_or_else_interrupts(run, has_folder):
     assert ("stopped on request" if has_folder else "KeyboardInterrupt") in errors
 
 
+def test_a_failed_instruction_fails_no_later_trainer_and_steps_alone_set_the_length():
+    def fit(label):
+        model = ls.Classifier(ls.Sequential(ls.Linear("fc", 1, 2)))
+        return ls.Trainer(model, ls.Sgd(), [([1.0], label)], most_steps=3, progress="none").fit()
+
+    with pytest.raises(ls.Error, match="label 5"):
+        fit(5)
+    with contextlib.suppress(ls.Error):
+        ls.env.wait()  # The backward pass has failed too.
+    assert fit(1).steps == 3
+
+
 def test_a_trainer_in_a_cycle_is_collected():
     import gc
     import weakref
@@ -355,6 +390,9 @@ def test_a_trainer_in_a_cycle_is_collected():
         (lambda: trainer_of(model=object()), "not a object"),
         (lambda: trainer_of(data=iter(SAMPLES)), "__len__"),
         (lambda: trainer_of(data=[]), "empty"),
+        (lambda: trainer_of(precision="bf16"), "precision is 'bf16'"),
+        (lambda: ls.Monitor("accuracy"), '"lower" or "higher" is better for accuracy'),
+        (lambda: trainer_of(validation=[ls.DataLoader(SAMPLES)] * 2).fit(), "Give them names"),
         (lambda: trainer_of(epochs=-1), "epochs is -1"),
         (lambda: trainer_of(epochs=1.5), "epochs is 1.5"),
         (

@@ -40,7 +40,7 @@ class TorchModel:
 
 
 def _make_deterministic(device: torch.device) -> None:
-    torch.set_num_threads(1)  # Its bits change with the number of threads.
+    torch.set_num_threads(1)
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.backends.cudnn.benchmark = False
     if not torch.are_deterministic_algorithms_enabled():
@@ -71,7 +71,7 @@ class TorchDriver(SteppingDriver):
         stored = {n: shared for n, shared in memory.shared.items() if n not in memory.transient}
         super().__init__(model.module, stored, match_names)
         self.steppers: list[Stepping] = []
-        self._version = 0
+        self._version = self._passes = 0
         self._of_shard_zero: dict[str, torch.Tensor] | None = None
         # For each parameter: whether any shard has given it a gradient since the last update.
         self._has_gradient = np.zeros(len(memory.parameters), np.uint8)
@@ -132,12 +132,21 @@ class TorchDriver(SteppingDriver):
         _core.env.wait()
         trains = current.mode is Mode.train
         narrow = _AUTOCAST.get(current.precision)
+        self._passes += 1
+        is_thorough = self._passes.bit_count() == 1  # So that its cost fades.
+        before = self.memory.fingerprints(is_thorough)
         with (
             torch.enable_grad() if trains else _evaluating(self.model),
             torch.autocast(self._device.type, narrow, enabled=narrow is not None),
             self.memory.buffers_replaced() as buffers,
         ):
             parts = super().forward(batch, current)
+        for name, after in self.memory.fingerprints(is_thorough).items():
+            if after != before[name]:
+                raise wrong_argument(
+                    f'the forward pass has changed the parameter "{name}", so the bits would '
+                    "depend on the ranks. Make it a buffer, or change it at after_optimizers_step."
+                )
         parts[0]._buffers = buffers
         if trains and current.shard == 0:
             self._of_shard_zero = {name: values.clone() for name, values in buffers.items()}
@@ -160,9 +169,8 @@ class TorchDriver(SteppingDriver):
         self.drop_gradients()
         # A checkpointed block runs its forward pass again.
         with self.memory.buffers_replaced(outputs._buffers):
-            if losses.requires_grad:
-                wide = losses.to(torch.promote_types(losses.dtype, torch.float32))
-                wide.backward(torch.full_like(wide, weight))
+            wide = losses.to(torch.promote_types(losses.dtype, torch.float32))
+            wide.backward(torch.full_like(wide, weight))
         trained = {name for stepper in self.steppers for name in stepper.names}
         for place, (name, parameter) in enumerate(parameters.items()):
             if parameter.grad is not None and name in trained:
@@ -191,6 +199,7 @@ class TorchDriver(SteppingDriver):
     def end_step(self) -> None:
         self._compare_ranks()
         self._have_ranks_compared = False
+        self.memory.check_nothing_is_new()
         self.memory.settle()
         self.memory.keep_buffers(self._of_shard_zero)
         self._of_shard_zero = None
@@ -223,12 +232,14 @@ class _Adapter(Callback):
     """What the driver does at the trainer's events."""
 
     def __init__(self, driver: TorchDriver) -> None:
-        self.name = "torch"
+        self.name = "lockstep.torch"
         self._driver = driver
 
     def on_train_begin(self, trainer: "Trainer") -> None:
-        if not self._driver.model.training:
+        if not any(part.training for part in self._driver.model.modules()):
             self._driver.model.train()
+        if not trainer._validation and any(each.needs_metrics for each in self._driver.steppers):
+            raise wrong_argument("ReduceLROnPlateau needs the trainer to have validation")
 
     def on_before_optimizers_step(self, trainer: "Trainer") -> None:
         self._driver.set_gradients(trainer.gradients())

@@ -12,7 +12,7 @@ from lockstep._core import RandomStream
 from lockstep._data import DataLoader, Reader
 from lockstep._errors import wrong_setting
 from lockstep._models import Driver
-from lockstep._seeding import seed_libraries
+from lockstep._seeding import reseed
 from lockstep.torch._rebuilding import rebuild
 
 # A sample's index and its seed.
@@ -33,7 +33,7 @@ class _Seeded:
     def __getitem__(self, key: Key | int) -> Any:
         if not isinstance(key, tuple):  # The loader's own class, or a worker's set-up, is asking.
             return self._lockstep_dataset[key]
-        seed_libraries(key[1])
+        reseed(RandomStream(key[1], "sample"))
         return self._lockstep_dataset[key[0]]
 
     def __getattr__(self, name: str) -> Any:

@@ -1,5 +1,6 @@
 """A module's parameters and buffers, in memory that PyTorch and Lockstep share."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -22,6 +23,7 @@ def _check_like(name: str, now: torch.Tensor | None, before: torch.Tensor) -> No
 
 class ModuleMemory:
     def __init__(self, module: torch.nn.Module) -> None:
+        self._module = module
         self.parameters: dict[str, torch.nn.Parameter] = dict(module.named_parameters())
         self.buffers: dict[str, torch.Tensor] = dict(module.named_buffers())
         everything = self.parameters | self.buffers
@@ -30,6 +32,13 @@ class ModuleMemory:
                 raise wrong_argument(
                     f'"{name}" must be a dense tensor with its shape. '
                     "Call a lazy module once before it is trained."
+                )
+        storages = Counter(each.untyped_storage().data_ptr() for each in everything.values())
+        for name, values in everything.items():
+            if not values.is_contiguous() and storages[values.untyped_storage().data_ptr()] > 1:
+                raise wrong_argument(
+                    f'"{name}" shares its memory with another tensor, in another layout. '
+                    "Register one parameter, and take the view in forward."
                 )
             values.data = values.data.contiguous()
         self._homes = {name: values.data for name, values in everything.items()}
@@ -48,6 +57,36 @@ class ModuleMemory:
     def version(self) -> int:
         """It rises with most changes in place."""
         return sum(each._version for each in (*self.parameters.values(), *self.buffers.values()))
+
+    def fingerprints(self, with_values: bool) -> dict[str, tuple[int, ...]]:
+        """Of the parameters. Only their values show a change that has gone through `data`."""
+        return {
+            name: (each._version, each.data_ptr(), int(as_bytes(each).sum()) if with_values else 0)
+            for name, each in self.parameters.items()
+        }
+
+    def check_nothing_is_new(self) -> None:
+        known = {id(each) for each in self.parameters.values()}
+        slots = {(id(buffers), key) for buffers, key, _ in self._slots}
+        for path, part in self._module.named_modules():
+            new = [
+                k
+                for k, each in part._parameters.items()
+                if each is not None and id(each) not in known
+            ]
+            new += [
+                key
+                for key, each in part._buffers.items()
+                if each is not None
+                and key not in part._non_persistent_buffers_set
+                and (id(part._buffers), key) not in slots
+            ]
+            if new:
+                name = f"{path}.{new[0]}".lstrip(".")
+                raise wrong_argument(
+                    f'"{name}" has been added or replaced since the '
+                    "trainer was made, so it would be neither trained nor saved"
+                )
 
     def claim(self) -> None:
         """Waits until PyTorch may write them all, and tells Lockstep that they have changed."""

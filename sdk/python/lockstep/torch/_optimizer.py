@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 import torch
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lockstep import _core
 from lockstep._errors import wrong_argument, wrong_setting
@@ -24,12 +25,13 @@ class TorchOptimizer:
     optimizer: torch.optim.Optimizer
     scheduler: Any = None
     _: KW_ONLY
-    every: Literal["epoch", "update"] = "epoch"
+    every: Literal["epoch", "update"] | None = None
     monitor: str = "loss"
 
     def __post_init__(self) -> None:
-        if self.every not in ("epoch", "update"):
-            raise wrong_setting(f'every is {self.every!r}, not "epoch" or "update"')
+        needs_none = isinstance(self.scheduler, ReduceLROnPlateau | None)
+        if self.every not in ("epoch", "update") and not (needs_none and self.every is None):
+            raise wrong_setting('say when the scheduler steps: every="epoch" or every="update"')
 
 
 class Stepping:
@@ -44,6 +46,7 @@ class Stepping:
             raise wrong_argument("the optimiser has a tensor that is no parameter of the module")
         self.names = [known[id(parameter)] for parameter in self._parameters()]
         self._steps = 0
+        self.needs_metrics = isinstance(given.scheduler, ReduceLROnPlateau)
 
         # Lockstep's callbacks set one rate. It stands for the first group's, and the others keep
         # their proportion to that.
@@ -76,7 +79,7 @@ class Stepping:
 
     def schedule(self, after: str, metrics: Mapping[str, float] | None = None) -> None:
         scheduler, monitor = self._given.scheduler, self._given.monitor
-        if not isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+        if not self.needs_metrics:
             if scheduler is not None and after == self._given.every:
                 scheduler.step()
         elif metrics is not None:

@@ -2,9 +2,10 @@
 
 import inspect
 import re
+from collections.abc import Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Sampler
 
 from lockstep._errors import wrong_setting
 
@@ -38,12 +39,15 @@ def rebuild(loader: DataLoader[Any], **replaced: Any) -> DataLoader[Any]:
         )
 
     arguments: dict[str, Any] = {}
-    lost = []
+    lost: list[str] = []
     for parameters in constructors:
         is_standard = parameters == list(_STANDARD.values())[1:]
         for parameter in parameters:
             name = parameter.name
-            if parameter.kind in (_Kind.VAR_POSITIONAL, _Kind.VAR_KEYWORD) or name in arguments:
+            if parameter.kind in (_Kind.VAR_POSITIONAL, _Kind.VAR_KEYWORD) or name in (
+                *arguments,
+                *lost,
+            ):
                 continue
             kept = [each for each in (name, f"_{name}") if hasattr(loader, each)]
             if name not in replaced and name not in _UNBATCHED and not kept:
@@ -83,6 +87,11 @@ def rebuild(loader: DataLoader[Any], **replaced: Any) -> DataLoader[Any]:
                 f"cannot rebuild {kind} with Lockstep's sampler: its constructor does not pass "
                 f'"{name}" on to DataLoader as it is'
             )
+    # The constructor may have transformed an argument twice, or the user may have changed one.
+    for name, value in vars(loader).items():
+        is_of_old_order = isinstance(value, Iterator | Sampler) or value is loader.dataset
+        if name not in (*_UNBATCHED, *replaced, "_iterator") and not is_of_old_order:
+            vars(rebuilt)[name] = value
     return rebuilt
 
 

@@ -272,3 +272,43 @@ def test_wrong_modules_and_optimisers_are_named():
         fit(module, ls.Sgd())
     with pytest.raises(ls.Error, match="lazy module"):
         fit(nn.Sequential(nn.LazyLinear(3)), optimizer)
+    with pytest.raises(TypeError, match="got the whole batch"):
+        fit(TorchModel(module), optimizer)
+    with pytest.raises(ls.Error, match='every="epoch"'):
+        TorchOptimizer(optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1))
+    with pytest.raises(ls.Error, match="needs the trainer to have validation"):
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+        fit(module, TorchOptimizer(optimizer, plateau))
+    module.transposed = nn.Parameter(module.weight.t())
+    with pytest.raises(ls.Error, match='"transposed" shares its memory'):
+        fit(module, optimizer)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda self: self.bias.data.add_(1), 'changed the parameter "bias"'),
+        (lambda self: setattr(self, "cache", torch.ones(1)), '"cache" has been added'),
+        (lambda self: setattr(self, "bias", nn.Parameter(torch.ones(3))), '"bias" has been added'),
+        (lambda self: setattr(self, "kept", torch.ones(2)), '"kept" was'),
+    ],
+)
+def test_a_change_that_would_be_lost_is_named(change, words):
+    module = nn.Linear(4, 3)
+    module.register_buffer("cache", None)
+    module.register_buffer("kept", torch.ones(1))
+    module.register_forward_pre_hook(lambda self, _: (change(self), None)[1])
+    with pytest.raises(ls.Error, match=words):
+        fit(module, torch.optim.SGD(module.parameters()))
+
+
+def test_frozen_parts_stay_so_and_the_seed_sets_one_thread():
+    module = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 3)).eval()
+    module[1].train()
+    fit(module, torch.optim.SGD(module.parameters()))
+    assert module[0].num_batches_tracked == 0
+    fit(module.eval(), torch.optim.SGD(module.parameters()))
+    assert module[0].num_batches_tracked == 3
+    torch.set_num_threads(2)
+    ls.seed_everything(0)
+    assert torch.get_num_threads() == 1

@@ -83,6 +83,17 @@ def test_a_subclass_is_rebuilt_as_itself():
     assert indices_of(Doubling(Noise(), 100, factor=2, batch_size=2))[:2] == [[200], [202]]
 
 
+def test_a_rebuilt_loader_has_the_attributes_that_the_first_one_has_now():
+    class Halving(Shifting):
+        def __init__(self, source, shift, **kwargs):
+            super().__init__(source, shift / 2, **kwargs)
+
+    loader = Halving(Noise(), 100)
+    assert indices_of(loader)[0] == [50]
+    loader.collate_fn = lambda samples: torch.stack(samples) + 7
+    assert indices_of(loader)[0] == [57]
+
+
 class Forgetful(data.DataLoader):
     def __init__(self, dataset, scale=1, **kwargs):
         super().__init__(dataset, **kwargs)
