@@ -18,7 +18,9 @@ foreach(file IN LISTS files)
     set_tests_properties(${name} PROPERTIES DISABLED ON)
   endif()
 endforeach()
-set_tests_properties(Python.wheel PROPERTIES TIMEOUT 1200 COST 1000)
+# pip would call the compiler by another name, for which ccache has nothing.
+set_tests_properties(Python.wheel PROPERTIES
+  TIMEOUT 1200 COST 1000 ENVIRONMENT_MODIFICATION CXX=set:${CMAKE_CXX_COMPILER})
 
 add_library(other_library MODULE other_library.cpp)
 target_link_libraries(other_library PRIVATE simulator)

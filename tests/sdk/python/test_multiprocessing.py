@@ -617,4 +617,4 @@ def test_a_child_has_a_trace_file_of_its_own(run, tmp_path):
 def test_the_import_leaves_the_heavy_parts_of_multiprocessing_alone():
     source = "import sys, lockstep.multiprocessing; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", source], text=True).split()
-    assert not {"multiprocessing.util", "multiprocessing.pool"} & set(modules)
+    assert not {"multiprocessing.queues", "multiprocessing.pool"} & set(modules)
