@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <pthread.h>
 
+#include <algorithm>
 #include <thread>
 
 #include "forking.hpp"
@@ -13,8 +14,10 @@
 namespace lockstep::detail {
 namespace {
 
-// How long the service thread holds back after a visit.
-constexpr std::chrono::milliseconds kGrace{1};
+// How long the service thread holds back after a visit. Each of its looks takes a core from a busy
+// job, so it waits for an eighth of the time that visits have kept coming, within these bounds.
+constexpr std::chrono::milliseconds kShortestGrace{1};
+constexpr std::chrono::milliseconds kLongestGrace{10};
 
 // How long it leaves the polling to a visitor before it looks whether that still polls. That is
 // longer than the longest nap.
@@ -176,16 +179,21 @@ void Scheduler::serve() noexcept {
   std::uint32_t polls_seen = 0;
   const DefaultFloatMode mode;
   Backoff backoff;
+  std::chrono::nanoseconds held_back{};  // In a row.
   while (!stopped_) {
     const std::uint32_t ended = visits_ended_;
     const auto unchanged = [&] { return !stopped_ && visits_ended_ == ended; };
     const bool attended = visits_begun_ != ended;
     if (ended != seen && (attended || !workers_.standby())) {
       seen = ended;
+      const auto grace =
+          std::clamp<std::chrono::nanoseconds>(held_back / 8, kShortestGrace, kLongestGrace);
+      held_back += grace;
       const auto ticket = stopper_.ticket();
-      if (!stopped_) stopper_.sleep(ticket, kGrace);
+      if (!stopped_) stopper_.sleep(ticket, grace);
       continue;
     }
+    held_back = {};
     if (!attended) workers_.open_standby();
     // A visitor that is deep in one long instruction does not poll.
     const std::uint32_t polls = visitors_polls_.load(std::memory_order_relaxed);
