@@ -76,10 +76,11 @@ class SlotSet {
     return std::nullopt;
   }
 
-  // Takes all slots of one word.
-  [[nodiscard]] std::uint64_t take_word(std::size_t index) noexcept {
-    return words_[index].load() != 0 ? words_[index].exchange(0) : 0;
+  // For a set that only one thread at a time takes from.
+  [[nodiscard]] std::uint64_t word(std::size_t index) const noexcept {
+    return words_[index].load();
   }
+  void erase(std::size_t index, std::uint64_t bits) noexcept { words_[index].fetch_and(~bits); }
 
  private:
   [[nodiscard]] std::optional<std::size_t> find(std::size_t from,

@@ -24,7 +24,7 @@ Node* Window::enter(const Instruction& instruction, bool asynchronous) {
   horizon_ += kSlots;
   cursor_ = (*slot + 1) % kSlots;
   free_.erase(*slot);
-  occupants_[*slot] = node.id;
+  occupants_[*slot].store(node.id, std::memory_order_release);
   ++occupied_;
   if (tracer_ != nullptr) tracer_->note_causes(node);
   link(node);
@@ -105,12 +105,15 @@ std::optional<std::size_t> Window::free_slot() {
 }
 
 void Window::reclaim(std::size_t word) {
-  std::uint64_t slots = finished_.take_word(word);
-  free_.words[word] |= slots;
-  for (; slots != 0; slots &= slots - 1) {
-    occupants_[word * 64 + static_cast<std::size_t>(std::countr_zero(slots))] = 0;
+  const std::uint64_t slots = finished_.word(word);
+  if (slots == 0) return;
+  for (std::uint64_t left = slots; left != 0; left &= left - 1) {
+    occupants_[word * 64 + static_cast<std::size_t>(std::countr_zero(left))].store(
+        0, std::memory_order_release);
     --occupied_;
   }
+  finished_.erase(word, slots);  // Only now, for has_finished.
+  free_.words[word] |= slots;
 }
 
 void Window::reclaim_all() {
@@ -126,7 +129,7 @@ Activity Window::activity() {
   const std::scoped_lock lock(lock_);
   reclaim_all();
   const NodeId oldest =
-      std::ranges::min(occupants_, {}, [](NodeId id) { return id - 1; });  // 0 comes last.
+      *std::ranges::min_element(occupants_, {}, [](NodeId id) { return id - 1; });  // 0 comes last.
   const Node& node = at(slot_of(oldest));
   return {horizon_ / kSlots - 1 - occupied_, occupied_, oldest != 0 ? node.name : "",
           oldest != 0 && node.lane == Lane::communication};
@@ -178,15 +181,10 @@ NodeId Window::attach(Watch& watch, SlotMask* slots) {
 NodeId Window::pending_writer(const Allocation& allocation, SlotMask& slots) {
   const std::scoped_lock lock(lock_);
   const NodeId writer = allocation.writer;
-  if (!may_be_pending(writer) || finished_.contains(slot_of(writer))) return 0;
+  if (has_finished(writer)) return 0;
   slots.insert(slot_of(writer));
   add_ancestors(at(slot_of(writer)), slots);
   return writer;
-}
-
-bool Window::has_finished(NodeId id) {
-  const std::scoped_lock lock(lock_);
-  return !may_be_pending(id) || finished_.contains(slot_of(id));
 }
 
 void Window::add_ancestors(const Node& node, SlotMask& found) {

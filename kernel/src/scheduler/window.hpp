@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <cstddef>
 #include <memory>
 
@@ -54,17 +55,22 @@ class Window {
   // must last until has_finished. Unless `slots` is null, it gets the writer and its ancestors.
   // With nothing to wait for, this fills the watch in and returns 0.
   [[nodiscard]] NodeId attach(Watch& watch, SlotMask* slots);
-  [[nodiscard]] bool has_finished(NodeId id);
+
+  // Takes no lock: a slot leaves finished_ only after it has lost its occupant.
+  [[nodiscard]] bool has_finished(NodeId id) const {
+    return finished_.contains(slot_of(id)) || !may_be_pending(id);
+  }
 
  private:
+  [[nodiscard]] bool may_be_pending(NodeId id) const {
+    return id != 0 && occupants_[slot_of(id)].load(std::memory_order_acquire) == id;
+  }
+
   // These need the lock.
   void add_ancestors(const Node& node, SlotMask& found);
   [[nodiscard]] std::optional<std::size_t> free_slot();
   void reclaim(std::size_t word);
   void reclaim_all();
-  [[nodiscard]] bool may_be_pending(NodeId id) const {
-    return id != 0 && occupants_[slot_of(id)] == id;
-  }
   void prepare(Node& node, const Instruction& instruction);
   void link(Node& node) noexcept;
   void add_edge(Node& node, NodeId predecessor) noexcept;
@@ -78,8 +84,8 @@ class Window {
   std::size_t cursor_ = 0;
   NodeId horizon_ = kSlots;
   std::size_t occupied_ = 0;
-  std::array<NodeId, kSlots> occupants_{};        // 0 where the slot is free.
-  std::array<NodeId, kSlots> last_successors_{};  // So that no edge is added twice.
+  std::array<std::atomic<NodeId>, kSlots> occupants_{};  // 0 where the slot is free.
+  std::array<NodeId, kSlots> last_successors_{};         // So that no edge is added twice.
 };
 
 }  // namespace lockstep::detail

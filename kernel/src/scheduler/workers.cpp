@@ -1,9 +1,37 @@
 #include "scheduler/workers.hpp"
 
+#include <algorithm>
+#include <chrono>
+
 #include "scheduler/backoff.hpp"
 #include "scheduler/float_mode.hpp"
 
 namespace lockstep::detail {
+namespace {
+
+// Scraps of work cost their submitter more in cache lines than they save it, and so does a worker
+// that watches for them. After several in a row, a worker looks away for longer and longer.
+class Appetite {
+ public:
+  void begin() noexcept { began_ = Clock::now(); }
+
+  void end() noexcept {
+    const auto now = Clock::now();
+    scraps_ = now - began_ < kScrap ? std::min(scraps_ + 1, kMostScraps) : 0;
+    const auto until = now + (scraps_ - kTolerated) * kScrap;
+    for (Backoff backoff; scraps_ > kTolerated && Clock::now() < until && backoff.spin();) continue;
+  }
+
+ private:
+  static constexpr std::chrono::microseconds kScrap{2};
+  static constexpr int kTolerated = 8;
+  static constexpr int kMostScraps = 24;
+
+  Clock::time_point began_;
+  int scraps_ = 0;
+};
+
+}  // namespace
 
 template <class Condition>
 bool Workers::change_seats(int workers, int visitors, const Condition& condition) noexcept {
@@ -38,17 +66,20 @@ void Workers::serve() noexcept {
   bool searching = true;
   bool has_seat = true;
   Backoff backoff;
+  Appetite appetite;
   // Looks for work before it yields its seat, so that returning visitors cannot starve that work.
   while (has_seat) {
     if (searching && source_->has_work()) {
       searching = false;
       --searching_;
+      appetite.begin();
     }
     if (!searching && source_->work(cursor)) {
       backoff.reset();
     } else if (!searching) {
       searching = true;
       ++searching_;
+      appetite.end();
     } else if (!backoff.spin()) {
       has_seat = !change_seats(-1, 0, [](Seats) { return true; });
     }

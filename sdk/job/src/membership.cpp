@@ -99,6 +99,7 @@ void Membership::meet() {
 }
 
 void Membership::fail(const Error& error) {
+  has_failed_ = true;
   const std::scoped_lock lock(mutex_);
   if (!failure_) {
     const int culprit =
@@ -116,11 +117,13 @@ void Membership::fail(const Error& error) {
 }
 
 void Membership::check_not_failed() {
+  if (!has_failed_) return;
   const std::scoped_lock lock(mutex_);
   if (failure_) std::rethrow_exception(failure_);
 }
 
 void Membership::give_up(const InstructionError& error) noexcept {
+  has_failed_ = true;
   if (const std::scoped_lock lock(mutex_); !failure_) failure_ = error.cause();
   abort(error.what());
 }

@@ -76,6 +76,7 @@ class Membership : public std::enable_shared_from_this<Membership> {
   std::uint64_t meetings_;  // Numbers its collectives, apart from those of other communicators.
 
   std::atomic<bool> was_aborted_{false};
+  std::atomic<bool> has_failed_{false};  // Saves each call the mutex.
   std::mutex mutex_;
   std::exception_ptr failure_;  // Guarded by mutex_.
 };
