@@ -60,7 +60,8 @@ TEST(CpuMatmul, OfAFewRowsWithATransposedMatrixIsExact) {
   const auto whole = [&](const Shape& shape) {
     return cast(cast(uniform(env, shape, -9, 9), Type::i32), Type::f32);
   };
-  for (const auto& [m, n, k] : {std::array{14, 128, 256}, {32, 131, 259}, {61, 1100, 258}}) {
+  for (const auto& [m, n, k] :
+       {std::array{14, 128, 256}, {32, 131, 259}, {61, 1100, 258}, {29, 1, 67}}) {
     const Tensor a = whole({m, k});
     const Tensor b = whole({n, k});
     const auto rows = b.to_vector();
