@@ -16,10 +16,11 @@ std::vector<std::vector<float>> compute(int threads) {
   const Tensor a = normal(env, {600, 700});
   const Tensor b = normal(env, {700, 530});
   const Tensor labels = cast(uniform(env, {600}, 0, 700), Type::i64);
+  const Tensor thin = matmul(normal(env, {61, 258}), normal(env, {1100, 258}), Transpose::b);
   std::vector<std::vector<float>> results;
   for (const Tensor& result :
-       {matmul(a, b), matmul(a, a, Transpose::a), matmul(b, b, Transpose::b), sum(a), sum(a, 0),
-        sum(a, 1), softmax_cross_entropy(a, labels), dropout(a, 0.5, env.random())}) {
+       {thin, matmul(a, b), matmul(a, a, Transpose::a), matmul(b, b, Transpose::b), sum(a),
+        sum(a, 0), sum(a, 1), softmax_cross_entropy(a, labels), dropout(a, 0.5, env.random())}) {
     results.push_back(result.to_vector());
   }
   return results;
@@ -44,14 +45,17 @@ TEST(CpuThreads, MatmulLeavesTheCallersOpenMpSetting) {
 
 TEST(CpuMatmul, GivesTheSameBitsAtAnyAlignment) {
   const Env env({.backend = "cpu"});
-  const Tensor a = normal(env, {33, 100});
-  const Tensor b = normal(env, {70, 100});
   const auto shifted = [&](const Tensor& x) {
     return copy(x,
                 into(empty(env, {x.elements() + 1}).slice(1, x.elements() + 1).reshape(x.shape())));
   };
-  EXPECT_EQ(matmul(shifted(a), shifted(b), Transpose::b).to_vector(),
-            matmul(a, b, Transpose::b).to_vector());
+  // The first is sgemm's, and the second is thin.
+  for (const auto& [m, n, k] : {std::array{33, 70, 100}, {32, 131, 259}}) {
+    const Tensor a = normal(env, {m, k});
+    const Tensor b = normal(env, {n, k});
+    EXPECT_EQ(matmul(shifted(a), shifted(b), Transpose::b).to_vector(),
+              matmul(a, b, Transpose::b).to_vector());
+  }
 }
 
 // Whole numbers make every order of summing exact, and the other product is sgemm's.
