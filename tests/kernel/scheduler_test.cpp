@@ -9,6 +9,7 @@
 #include <lockstep/detail/backend.hpp>
 
 #include "kernel/envs.hpp"
+#include "scheduler/grace.hpp"
 
 namespace lockstep::test {
 namespace {
@@ -145,6 +146,16 @@ TEST(Threads, WithOneWorkCompletesWhileItsSubmitterIsBlockedOnAPipe) {
   }
   env.wait();
   for (const int end : ends) close(end);
+}
+
+TEST(Grace, GrowsWhileVisitsAreDenseAndEndsWhenTheyAreSparse) {
+  using detail::Grace;
+  Grace grace;
+  EXPECT_EQ(grace.after(1000), Grace::kShortest);
+  for (int look = 0; look < 100; ++look) EXPECT_LE(grace.after(1000), Grace::kLongest);
+  EXPECT_EQ(grace.after(1000), Grace::kLongest);
+  EXPECT_EQ(grace.after(2), Grace::kShortest);
+  for (int look = 0; look < 100; ++look) EXPECT_LT(grace.after(1), 2 * Grace::kShortest);
 }
 
 TEST(Threads, ExactlyThatManyComputeAtOnce) {

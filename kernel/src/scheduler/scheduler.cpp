@@ -3,24 +3,19 @@
 #include <fmt/format.h>
 #include <pthread.h>
 
-#include <algorithm>
 #include <thread>
 
 #include "forking.hpp"
 #include "internals.hpp"
+#include "scheduler/grace.hpp"
 #include "scheduler/visit.hpp"
 #include "trace/tracer.hpp"
 
 namespace lockstep::detail {
 namespace {
 
-// How long the service thread holds back after a visit. Each of its looks takes a core from a busy
-// job, so it waits for an eighth of the time that visits have kept coming, within these bounds.
-constexpr std::chrono::milliseconds kShortestGrace{1};
-constexpr std::chrono::milliseconds kLongestGrace{10};
-
-// How long it leaves the polling to a visitor before it looks whether that still polls. That is
-// longer than the longest nap.
+// How long the service thread leaves the polling to a visitor before it looks whether that still
+// polls. That is longer than the longest nap.
 constexpr std::chrono::milliseconds kNeglect{20};
 
 // How many successors a worker runs in a row before it looks at older work.
@@ -179,21 +174,18 @@ void Scheduler::serve() noexcept {
   std::uint32_t polls_seen = 0;
   const DefaultFloatMode mode;
   Backoff backoff;
-  std::chrono::nanoseconds held_back{};  // In a row.
+  Grace grace;
   while (!stopped_) {
     const std::uint32_t ended = visits_ended_;
     const auto unchanged = [&] { return !stopped_ && visits_ended_ == ended; };
     const bool attended = visits_begun_ != ended;
     if (ended != seen && (attended || !workers_.standby())) {
-      seen = ended;
-      const auto grace =
-          std::clamp<std::chrono::nanoseconds>(held_back / 8, kShortestGrace, kLongestGrace);
-      held_back += grace;
+      const std::uint32_t visits = ended - std::exchange(seen, ended);
       const auto ticket = stopper_.ticket();
-      if (!stopped_) stopper_.sleep(ticket, grace);
+      if (!stopped_) stopper_.sleep(ticket, grace.after(visits));
       continue;
     }
-    held_back = {};
+    grace.reset();
     if (!attended) workers_.open_standby();
     // A visitor that is deep in one long instruction does not poll.
     const std::uint32_t polls = visitors_polls_.load(std::memory_order_relaxed);
