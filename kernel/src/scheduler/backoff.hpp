@@ -44,7 +44,7 @@ class Backoff {
   static constexpr int kSpins = 32;
   static constexpr std::chrono::microseconds kPatience{200};
   static constexpr std::chrono::microseconds kShortestNap{20};
-  static constexpr std::chrono::milliseconds kLongestNap{10};
+  static constexpr std::chrono::milliseconds kLongestNap{25};
 
   int spins_ = 0;
   Clock::time_point since_;

@@ -16,7 +16,7 @@ namespace {
 
 // How long the service thread leaves the polling to a visitor before it looks whether that still
 // polls. That is longer than the longest nap.
-constexpr std::chrono::milliseconds kNeglect{20};
+constexpr std::chrono::milliseconds kNeglect{30};
 
 // How many successors a worker runs in a row before it looks at older work.
 constexpr int kLongestRun = 256;
