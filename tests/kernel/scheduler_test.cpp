@@ -9,6 +9,7 @@
 #include <lockstep/detail/backend.hpp>
 
 #include "kernel/envs.hpp"
+#include "scheduler/appetite.hpp"
 #include "scheduler/grace.hpp"
 
 namespace lockstep::test {
@@ -156,6 +157,25 @@ TEST(Grace, GrowsWhileVisitsAreDenseAndEndsWhenTheyAreSparse) {
   EXPECT_EQ(grace.after(1000), Grace::kLongest);
   EXPECT_EQ(grace.after(2), Grace::kShortest);
   for (int look = 0; look < 100; ++look) EXPECT_LT(grace.after(1), 2 * Grace::kShortest);
+}
+
+TEST(Appetite, FadesOverManyScrapsAndReturnsWithRealWork) {
+  using std::chrono::nanoseconds;
+  detail::Appetite appetite;
+  const auto away_after = [&](int stretches, int pieces, int nanoseconds_each) {
+    nanoseconds away{};
+    for (const detail::Clock::time_point start; stretches > 0; --stretches) {
+      appetite.begin(start);
+      appetite.count(pieces);
+      away = appetite.end(start + nanoseconds(pieces * nanoseconds_each));
+    }
+    return away.count();
+  };
+  EXPECT_EQ(away_after(8, 1, 500), 0);
+  EXPECT_EQ(away_after(1000, 1, 500), 96000);
+  EXPECT_EQ(away_after(1, 1, 5000), 0);
+  EXPECT_EQ(away_after(1000, 64, 100), 96000);
+  EXPECT_EQ(away_after(1000, 64, 350), 0);
 }
 
 TEST(Threads, ExactlyThatManyComputeAtOnce) {

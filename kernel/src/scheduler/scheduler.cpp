@@ -143,21 +143,23 @@ void Scheduler::help_until(const std::function<bool()>& condition) {
 
 bool Scheduler::has_work() noexcept { return executor_.ready().any() || loops_.any(); }
 
-bool Scheduler::work(std::size_t& cursor) noexcept {
+int Scheduler::work(std::size_t& cursor) noexcept {
   const auto slot = executor_.ready().take(cursor);
-  if (!slot) return help_loop();
+  if (!slot) return help_loop() ? 1 : 0;
   cursor = (*slot + 1) % kSlots;
   if (has_work()) workers_.recruit();
   Node* node = &window_.at(*slot);
-  for (int count = 0; node != nullptr && count < kLongestRun; ++count) {
+  int count = 0;
+  while (node != nullptr && count < kLongestRun) {
     node = executor_.run(*node);
+    ++count;
     if (workers_.overstaffed()) break;
   }
   if (node != nullptr) {
     executor_.publish(*node);
     waiters_.ring();
   }
-  return true;
+  return count;
 }
 
 bool Scheduler::help_loop() noexcept {
@@ -236,7 +238,7 @@ bool Scheduler::abandon(std::chrono::nanoseconds patience) noexcept {
   for (Backoff backoff; !window_.is_finished_below(horizon) || !workers_.has_stopped();) {
     // Skipping an instruction computes nothing, so it needs no seat.
     std::size_t cursor = 0;
-    if (executor_.poll() || work(cursor) || backoff.spin()) continue;
+    if (executor_.poll() || work(cursor) > 0 || backoff.spin()) continue;
     if (Clock::now() > deadline) return false;
     std::this_thread::sleep_for(backoff.nap());
   }

@@ -70,7 +70,7 @@ class Scheduler final : WorkSource {
   class Visit;
 
   [[nodiscard]] bool has_work() noexcept override;
-  bool work(std::size_t& cursor) noexcept override;
+  int work(std::size_t& cursor) noexcept override;
   void seat_freed() noexcept override { waiters_.ring(); }
 
   [[nodiscard]] Node& enter(const Instruction& instruction, bool asynchronous);

@@ -1,35 +1,17 @@
 #include "scheduler/workers.hpp"
 
-#include <algorithm>
-#include <chrono>
-
+#include "scheduler/appetite.hpp"
 #include "scheduler/backoff.hpp"
 #include "scheduler/float_mode.hpp"
 
 namespace lockstep::detail {
 namespace {
 
-// Scraps of work cost their submitter more in cache lines than they save it, and so does a worker
-// that watches for them. After several in a row, a worker looks away for longer and longer.
-class Appetite {
- public:
-  void begin() noexcept { began_ = Clock::now(); }
-
-  void end() noexcept {
-    const auto now = Clock::now();
-    scraps_ = now - began_ < kScrap ? std::min(scraps_ + 1, kMostScraps) : 0;
-    const auto until = now + (scraps_ - kTolerated) * kScrap;
-    for (Backoff backoff; scraps_ > kTolerated && Clock::now() < until && backoff.spin();) continue;
-  }
-
- private:
-  static constexpr std::chrono::microseconds kScrap{2};
-  static constexpr int kTolerated = 8;
-  static constexpr int kMostScraps = 24;
-
-  Clock::time_point began_;
-  int scraps_ = 0;
-};
+void end_stretch(Appetite& appetite) noexcept {
+  const auto now = Clock::now();
+  const auto until = now + appetite.end(now);
+  for (Backoff backoff; until != now && Clock::now() < until && backoff.spin();) continue;
+}
 
 }  // namespace
 
@@ -72,14 +54,19 @@ void Workers::serve() noexcept {
     if (searching && source_->has_work()) {
       searching = false;
       --searching_;
-      appetite.begin();
+      appetite.begin(Clock::now());
     }
-    if (!searching && source_->work(cursor)) {
+    if (const int pieces = searching ? 0 : source_->work(cursor); pieces > 0) {
       backoff.reset();
+      appetite.count(pieces);
+      if (appetite.is_stretch_over()) {
+        end_stretch(appetite);
+        appetite.begin(Clock::now());
+      }
     } else if (!searching) {
       searching = true;
       ++searching_;
-      appetite.end();
+      end_stretch(appetite);
     } else if (!backoff.spin()) {
       has_seat = !change_seats(-1, 0, [](Seats) { return true; });
     }

@@ -21,8 +21,8 @@ class WorkSource {
  public:
   [[nodiscard]] virtual bool has_work() noexcept = 0;
 
-  // Runs some of it, if there is any. `cursor` belongs to the calling worker.
-  virtual bool work(std::size_t& cursor) noexcept = 0;
+  // Runs some of it, and returns how many pieces. `cursor` belongs to the calling worker.
+  virtual int work(std::size_t& cursor) noexcept = 0;
 
   // A seat has become free.
   virtual void seat_freed() noexcept = 0;
