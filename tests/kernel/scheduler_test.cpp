@@ -149,14 +149,14 @@ TEST(Threads, WithOneWorkCompletesWhileItsSubmitterIsBlockedOnAPipe) {
   for (const int end : ends) close(end);
 }
 
-TEST(Grace, GrowsWhileVisitsAreDenseAndEndsWhenTheyAreSparse) {
+TEST(Grace, GrowsWhileVisitsKeepComingButEveryOtherOneCanSeeAPause) {
   using detail::Grace;
   Grace grace;
-  EXPECT_EQ(grace.after(1000), Grace::kShortest);
-  for (int look = 0; look < 100; ++look) EXPECT_LE(grace.after(1000), Grace::kLongest);
-  EXPECT_EQ(grace.after(1000), Grace::kLongest);
-  EXPECT_EQ(grace.after(2), Grace::kShortest);
-  for (int look = 0; look < 100; ++look) EXPECT_LT(grace.after(1), 2 * Grace::kShortest);
+  const auto next_two = [&] { return std::array{grace.next(), grace.next()}; };
+  for (int look = 0; look < 100; ++look) EXPECT_EQ(next_two()[0], Grace::kShortest);
+  EXPECT_EQ(next_two()[1], Grace::kLongest);
+  grace.reset();
+  EXPECT_THAT(next_two(), testing::Each(Grace::kShortest));
 }
 
 TEST(Appetite, FadesOverManyScrapsAndReturnsWithRealWork) {

@@ -3,34 +3,30 @@
 
 #include <algorithm>
 #include <chrono>
-#include <cstdint>
 
 namespace lockstep::detail {
 
 // Each of its looks takes a core from a busy job, so it waits for an eighth of the time that visits
-// have been dense. Sparse ones must not count: their thread does other work between them, which
-// its instructions should overlap.
+// have kept coming. But a long grace would hide the pauses between them, in which their thread does
+// other work that its instructions should overlap. So every other one is short.
 class Grace {
  public:
-  static constexpr std::chrono::milliseconds kShortest{1};
-  static constexpr std::chrono::milliseconds kLongest{10};
+  static constexpr std::chrono::nanoseconds kShortest = std::chrono::milliseconds(1);
+  static constexpr std::chrono::nanoseconds kLongest = std::chrono::milliseconds(10);
 
-  // The next one, when so many visits have ended since the last began.
-  [[nodiscard]] std::chrono::nanoseconds after(std::uint32_t visits) noexcept {
-    dense_for_ = visits * kShortest >= length() ? dense_for_ + length() : kNone;
-    return length();
+  [[nodiscard]] std::chrono::nanoseconds next() noexcept {
+    is_short_ = !is_short_;
+    const auto length = is_short_ ? kShortest : std::clamp(in_a_row_ / 8, kShortest, kLongest);
+    in_a_row_ += length;
+    return length;
   }
 
-  void reset() noexcept { dense_for_ = kNone; }
+  // A grace has passed without a visit.
+  void reset() noexcept { in_a_row_ = {}; }
 
  private:
-  static constexpr std::chrono::nanoseconds kNone{};
-
-  [[nodiscard]] std::chrono::nanoseconds length() const noexcept {
-    return std::clamp<std::chrono::nanoseconds>(dense_for_ / 8, kShortest, kLongest);
-  }
-
-  std::chrono::nanoseconds dense_for_{};
+  std::chrono::nanoseconds in_a_row_{};
+  bool is_short_ = false;
 };
 
 }  // namespace lockstep::detail

@@ -182,9 +182,9 @@ void Scheduler::serve() noexcept {
     const auto unchanged = [&] { return !stopped_ && visits_ended_ == ended; };
     const bool attended = visits_begun_ != ended;
     if (ended != seen && (attended || !workers_.standby())) {
-      const std::uint32_t visits = ended - std::exchange(seen, ended);
+      seen = ended;
       const auto ticket = stopper_.ticket();
-      if (!stopped_) stopper_.sleep(ticket, grace.after(visits));
+      if (!stopped_) stopper_.sleep(ticket, grace.next());
       continue;
     }
     grace.reset();
