@@ -14,6 +14,8 @@ void add_bench_command(CLI::App& app) {
     if (command.get_subcommands().empty())
       throw CLI::RequiredError("One of tasks, all-reduce and ops");
   });
+  // Each line takes seconds, so a pipe should get it at once.
+  command.preparse_callback([](std::size_t) { std::setvbuf(stdout, nullptr, _IOLBF, 0); });
   const auto count = std::make_shared<int>(100'000);
   command.add_subcommand("tasks", "Print lines of: graph, work, nanoseconds a task")
       ->callback([count] { bench::tasks(*count); })

@@ -68,8 +68,9 @@ void operations() {
   const Tensor a = uniform(env, {kEdge, kEdge}, -1, 1);
   const Tensor y = empty(env, a.shape());
   const std::vector<float> values = a.to_vector();
-  measure({"add", size, 2 * kBytes, "GB/s", [&] { return add(a, a, into(y)); },
-           [&](std::int64_t i) { return 2 * values[i]; }});
+  const Tensor b = ones(env, a.shape());
+  measure({"add", size, 3 * kBytes, "GB/s", [&] { return add(a, b, into(y)); },
+           [&](std::int64_t i) { return values[i] + 1; }});
   measure({"relu", size, 2 * kBytes, "GB/s", [&] { return relu(a, into(y)); },
            [&](std::int64_t i) { return std::max(values[i], 0.0F); }});
   measure({"sum", size, kBytes, "GB/s", [&] { return sum(a, 0); },
