@@ -128,6 +128,38 @@ TEST_F(Trace, NamesTheSenderOfALateMessage) {
   EXPECT_EQ(summary()["awaited_rank"], 1);
 }
 
+TEST_F(Trace, NamesTheRankThatNeverCame) {
+  const auto rank = [] {
+    Env env;
+    const Communicator world = join(env);
+    const auto has_failed = [] {
+      return read_file(std::getenv("LOCKSTEP_TRACE")).find("\"error\"") != std::string::npos;
+    };
+    if (world.rank() == 0) EXPECT_THROW(world.barrier(), Error);
+    EXPECT_TRUE(eventually(has_failed));
+  };
+  on_ranks(2, rank, {{"LOCKSTEP_TRACE", path}, {"LOCKSTEP_TIMEOUT", "3"}});
+  EXPECT_EQ(summary()["awaited_rank"], 1);
+}
+
+TEST_F(Trace, ShowsAWaitThatHasNotEnded) {
+  const auto rank = [] {
+    Env env;
+    const Communicator world = join(env);
+    const auto shows_wait = [] {
+      const std::string text = read_file(std::getenv("LOCKSTEP_TRACE"));
+      const auto is_long = [](const Json& event) {
+        return event.value("cat", "") == "wait" && event["dur"] >= 500'000;
+      };
+      return Json::accept(text) && std::ranges::any_of(Json::parse(text), is_long);
+    };
+    if (world.rank() == 1) EXPECT_TRUE(eventually(shows_wait));
+    world.barrier();
+    env.close();
+  };
+  EXPECT_STATUS(on_ranks(2, rank, {{"LOCKSTEP_TRACE", path}}), 0);
+}
+
 TEST_F(Trace, ShowsTheThreadsThatHelpWithAnOperation) {
   {
     const Env env({.backend = "deferred",
@@ -213,6 +245,11 @@ TEST_F(Trace, NeverReplacesAnotherFileAndABadOneIsNamed) {
   EXPECT_ERROR(Env({.trace = folder / "no/trace"}), invalid_setting, "no/trace", "No such file");
   EXPECT_TRUE(has_all(run({kCommand, "trace", path}).err, {path, "no trace"}));
   EXPECT_STATUS(run({kCommand, "trace", folder / "none"}), 2);
+  EXPECT_ERROR(Env({.trace = "/dev/null"}), invalid_setting, "not a regular file");
+  EXPECT_TRUE(has_all(run({kCommand, "trace", folder / "."}).err, {"Is a directory"}));
+  write_file(path, "");
+  EXPECT_TRUE(has_all(run({kCommand, "trace", path}).err, {"is empty"}));
+  EXPECT_TRUE(has_all(run({kCommand, "trace", "--top", "x"}).err, {"See lockstep trace --help"}));
 }
 
 TEST(Bench, PrintsTheLinesOfItsPeers) {

@@ -59,7 +59,12 @@ int dispatch(int argc, char** argv) {
   } catch (const CLI::Success& help) {
     return app.exit(help);
   } catch (const CLI::ParseError& error) {
-    fmt::print(stderr, "lockstep: {}\nSee lockstep --help.\n", error.what());
+    std::string command = "lockstep";
+    for (const CLI::App* at = &app; !at->get_subcommands().empty();) {
+      at = at->get_subcommands().front();
+      command += " " + at->get_name();
+    }
+    fmt::print(stderr, "lockstep: {}\nSee {} --help.\n", error.what(), command);
     return kWrongUsage;
   }
   options.command.assign(dashes + 1, end);

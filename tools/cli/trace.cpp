@@ -143,9 +143,11 @@ class Summary {
 // An event has a line to itself. A rank that was killed while it wrote may have left a broken one.
 Summary read_trace(const std::string& path) {
   std::ifstream file(path);
-  if (!file)
+  if (file) file.peek();  // A folder opens, too.
+  if (file.fail())
     throw Error(ErrorCode::invalid_setting,
                 fmt::format("cannot read {}: {}", path, std::generic_category().message(errno)));
+  if (file.eof()) throw Error(ErrorCode::bad_file, fmt::format("{} is empty", path));
   std::string line;
   if (!std::getline(file, line) || line != "[" || !std::getline(file, line) ||
       line.find(R"("name":"lockstep")") == std::string::npos)
@@ -164,8 +166,7 @@ Summary read_trace(const std::string& path) {
     }
   }
   if (broken > 0)
-    fmt::print(stderr, "lockstep: warning: {} lines of {} are broken, and left out\n", broken,
-               path);
+    fmt::print(stderr, "lockstep: warning: broken lines of {} are left out: {}\n", path, broken);
   if (!has_end) fmt::print(stderr, "lockstep: warning: {} is cut short\n", path);
   if (summary.empty()) fmt::print(stderr, "lockstep: warning: {} has no instruction\n", path);
   summary.settle();

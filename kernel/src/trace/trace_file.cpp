@@ -83,7 +83,11 @@ TraceFile::TraceFile(const std::string& path) {
   };
   file_.reset(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
   const int file = file_.get();
-  check(file >= 0 && lock(file, kWriting, F_WRLCK));
+  check(file >= 0);
+  if (!std::filesystem::is_regular_file(path))
+    throw Error(ErrorCode::invalid_setting,
+                fmt::format("cannot write the trace to {}: it is not a regular file", path));
+  check(lock(file, kWriting, F_WRLCK));
   std::string head(kStart.size() + 20, '\0');
   const ssize_t size = pread(file, head.data(), head.size(), 0);
   check(size >= 0);

@@ -17,6 +17,9 @@ namespace {
 // A shorter one says only that the ranks are not perfectly in step.
 constexpr std::chrono::microseconds kShortestWait{2};
 
+// A longer one is written in parts, so that a job that hangs shows it.
+constexpr std::chrono::milliseconds kLongestWait{500};
+
 // Numbers are shared by the Envs of a process, and those of processes that are one rank in turn
 // rarely meet.
 std::uint64_t next_number() {
@@ -73,7 +76,7 @@ int Tracer::track_of_this_thread() {
   const auto [entry, is_new] = threads_.try_emplace(std::this_thread::get_id());
   if (is_new)
     entry->second =
-        track(gettid() == getpid() ? "main thread" : fmt::format("worker {}", threads_.size()));
+        track(gettid() == getpid() ? "main thread" : fmt::format("worker {}", ++workers_));
   return entry->second;
 }
 
@@ -128,10 +131,12 @@ void Tracer::note_step(const Node& node, Progress progress, Time began) noexcept
   if (progress == Progress::waiting) {
     slot.waiting_until = Clock::now();
     if (slot.waiting_since == Time()) slot.waiting_since = slot.waiting_until;
-    return;
+    if (slot.waiting_until - slot.waiting_since < kLongestWait) return;
+  } else {
+    slot.busy += Clock::now() - began;
   }
-  slot.busy += Clock::now() - began;
-  const Time since = std::exchange(slot.waiting_since, {});
+  const Time since = std::exchange(slot.waiting_since,
+                                   progress == Progress::waiting ? slot.waiting_until : Time());
   if (since == Time() || slot.waiting_until - since < kShortestWait || node.asynchronous) return;
   const int peer = node.task->peer();
   const std::scoped_lock lock(mutex_);
@@ -156,8 +161,14 @@ void Tracer::note_end(const Node& node) noexcept {
   if (collective != 0)
     more = fmt::format(R"(,"args":{{"meeting":"{:x}","busy":{}}})", node.task->meeting(),
                        microseconds(std::exchange(slot.busy, {})));
-  if (node.failure)
-    more = fmt::format(R"(,"args":{{"error":{}}})", quoted(node.failure->error.what()));
+  if (node.failure) {
+    // The culprit may never have come to the meeting. A message's waits name their peer themselves.
+    const int culprit = node.failure->error.rank();
+    const bool blames = collective != 0 && culprit >= 0 && culprit != settings_.placement.rank &&
+                        node.task->peer() < 0;
+    more = fmt::format(R"(,"args":{{"error":{}{}}})", quoted(node.failure->error.what()),
+                       blames ? fmt::format(R"(,"peer":{})", culprit) : "");
+  }
 
   const std::scoped_lock lock(mutex_);
   Place place{node.id, 0, slot.start};

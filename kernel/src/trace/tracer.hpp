@@ -84,6 +84,7 @@ class Tracer {
   bool has_given_up_ = false;
   std::map<std::string, int> tracks_;
   std::map<std::thread::id, int> threads_;
+  int workers_ = 0;
   std::vector<bool> busy_collectives_;
   std::array<Time, kStreamCount> stream_ends_{};
   std::array<Place, 16 * kSlots> ends_;  // Of the latest instructions.
