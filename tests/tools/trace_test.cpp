@@ -138,7 +138,7 @@ TEST_F(Trace, NamesTheRankThatNeverCame) {
     if (world.rank() == 0) EXPECT_THROW(world.barrier(), Error);
     EXPECT_TRUE(eventually(has_failed));
   };
-  on_ranks(2, rank, {{"LOCKSTEP_TRACE", path}, {"LOCKSTEP_TIMEOUT", "3"}});
+  EXPECT_STATUS(on_ranks(2, rank, {{"LOCKSTEP_TRACE", path}, {"LOCKSTEP_TIMEOUT", "3"}}), 0);
   EXPECT_EQ(summary()["awaited_rank"], 1);
 }
 
