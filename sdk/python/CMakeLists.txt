@@ -16,12 +16,14 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS NB_DOMAIN lockstep
   src/instructions.cpp
   src/interpreter.cpp
   src/layers.cpp
+  src/loop.cpp
   src/models.cpp
   src/module.cpp
   src/operations.cpp
   src/printing.cpp
   src/random.cpp
   src/states.cpp
+  src/step_engine.cpp
   src/tensors.cpp
   src/trainer.cpp
   src/world.cpp)

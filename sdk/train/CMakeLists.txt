@@ -17,8 +17,10 @@ lockstep_library(train
   src/parameters.cpp
   src/passes.cpp
   src/progress.cpp
+  src/progress_display.cpp
   src/resuming.cpp
   src/samplers.cpp
+  src/step_engine.cpp
   src/stepper.cpp
   src/timer.cpp
   src/trainer.cpp

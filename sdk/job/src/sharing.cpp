@@ -118,24 +118,48 @@ void check_agreement(const Communicator& world,
   }
 }
 
-int Ballot::poll(int wish) {
-  if (world_.size() == 1) return wish;
-  if (!vote_) {
-    const Runtime& runtime = world_.runtime();
-    if (is_asynchronous(runtime))
-      host_.emplace(Options{.backend = "cpu",
-                            .device = 0,
-                            .threads = 1,
-                            .timeout = runtime.settings().timeout.count(),
-                            .log_level = LogLevel::error,
-                            .trace = ""});
-    world_ = join(host_ ? *host_ : runtime);
-    vote_ = empty(world_.runtime(), {}, Type::i32);
+const Communicator& Ballot::carrier() {
+  if (carrier_) return *carrier_;
+  const Runtime& runtime = world_.runtime();
+  if (is_asynchronous(runtime))
+    host_.emplace(Options{.backend = "cpu",
+                          .device = 0,
+                          .threads = 1,
+                          .timeout = runtime.settings().timeout.count(),
+                          .log_level = LogLevel::error,
+                          .trace = ""});
+  if (host_) return carrier_.emplace(join(*host_));
+  return carrier_.emplace(order_ == Order::apart ? join(runtime) : world_);
+}
+
+void Ballot::abort(const std::string& cause) const noexcept {
+  world_.abort(cause);
+  if (carrier_) carrier_->abort(cause);
+}
+
+Bytes Ballot::poll(const Bytes& own) {
+  if (world_.size() == 1) return own;
+  const Tensor votes = tensor(carrier().runtime(), own);
+  carrier().all_reduce(votes, Reduction::max);
+  keep_pace(votes.runtime(), votes.buffer());
+  return votes.to_vector<std::uint8_t>();
+}
+
+// Ranks notice a collective that differs from theirs, and this one is like none of another call.
+void Ballot::meet(std::string_view call) {
+  if (world_.size() == 1) return;
+  try {
+    const Tensor name = tensor(carrier().runtime(), Bytes(call.begin(), call.end()));
+    carrier().all_reduce(name, Reduction::min);
+    if (!std::ranges::equal(name.to_vector<std::uint8_t>(), Bytes(call.begin(), call.end())))
+      throw Error(ErrorCode::invalid_argument, "another rank is in another call");
+  } catch (const Error& error) {
+    std::throw_with_nested(
+        Error(error.code(),
+              fmt::format("{} must be called by all ranks together, and not by rank {} alone: {}",
+                          call, world_.rank(), error.what()),
+              error.rank()));
   }
-  world_.runtime().write(vote_.buffer(), std::as_bytes(std::span(&wish, 1)));
-  world_.all_reduce(vote_, Reduction::max);
-  keep_pace(world_.runtime(), vote_.buffer());
-  return vote_.item<std::int32_t>();
 }
 
 }  // namespace lockstep::detail

@@ -14,7 +14,7 @@ from lockstep._tensors import is_torch_tensor, tensor
 _Kind = inspect.Parameter
 
 
-def _like(original: Any, items: list[Any]) -> Any:
+def like(original: Any, items: list[Any]) -> Any:
     return type(original)(*items) if hasattr(original, "_fields") else type(original)(items)
 
 
@@ -27,7 +27,7 @@ def collate(samples: Sequence[Any], path: str = "the samples") -> Any:
         return {key: collate([s[key] for s in samples], f"{path}[{key!r}]") for key in first}
     if isinstance(first, tuple):
         fields = enumerate(zip(*samples, strict=True))
-        return _like(first, [collate(field, f"{path}[{place}]") for place, field in fields])
+        return like(first, [collate(field, f"{path}[{place}]") for place, field in fields])
     if is_torch_tensor(first):
         return sys.modules["torch"].stack(list(samples))
     if not isinstance(first, np.ndarray | np.generic | Tensor | int | float | list):
@@ -54,7 +54,7 @@ def map_leaves(batch: Any, convert: Callable[[Any], Any]) -> Any:
     if isinstance(batch, tuple | list):
         items = [map_leaves(item, convert) for item in batch]
         is_same = all(new is old for new, old in zip(items, batch, strict=True))
-        return batch if is_same else _like(batch, items)
+        return batch if is_same else like(batch, items)
     return batch
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from lockstep import _core
 from lockstep._batches import required_arguments
 from lockstep._errors import wrong_argument, wrong_setting
-from lockstep._models import Driver, Outputs, Parts, outputs_of
+from lockstep._models import Driver, OutputParts, Outputs, Parts, outputs_of
 from lockstep._seeding import reseed, stream_for
 from lockstep._states import decode, encode
 
@@ -155,7 +155,7 @@ class Hook:
     def admits(self, call: int) -> bool:
         return self.filter is None or bool(self.filter(call))
 
-    def run(self, given: dict[str, Any]) -> list[Parts]:
+    def run(self, given: dict[str, Any]) -> list[Parts | OutputParts]:
         event = EVENTS[self.event]
         batches = [self._driver.deliver(batch) for batch in given.pop("batches", ())]
         outputs = [outputs_of(each) for each in given.pop("outputs", ())]

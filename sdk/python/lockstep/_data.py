@@ -2,16 +2,16 @@
 
 import operator
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from lockstep import _batches, _core
-from lockstep._agreement import check_same_on_all_ranks
+from lockstep._agreement import check_same_on_all_ranks, digest_of
 from lockstep._core import RandomStream, Sampling
 from lockstep._errors import wrong_argument, wrong_setting
 from lockstep._models import Driver, Parts
-from lockstep._seeding import reseed
+from lockstep._seeding import reseed, stream_for
 from lockstep._states import decode, encode
 
 
@@ -32,12 +32,48 @@ class DataLoader:
     collate: Callable[[Sequence[Any]], Any] | None = None
 
 
+def _with_epochs(dataset: Any) -> list[Any]:
+    """The datasets with a set_epoch: this one, or those in a Subset or a ConcatDataset."""
+    if hasattr(type(dataset), "set_epoch"):
+        return [dataset]
+    if not type(dataset).__module__.startswith("torch.utils.data"):
+        return []
+    parts = [dataset.dataset] if hasattr(dataset, "dataset") else getattr(dataset, "datasets", [])
+    return [found for part in parts for found in _with_epochs(part)]
+
+
+def digest_of_sample(dataset: Any, index: int) -> int | None:
+    reseed(RandomStream(0, "comparison", index))
+    try:
+        return digest_of(dataset[index])
+    except Exception:  # The sampler may never ask for it. If it does, that raises this again.
+        return None
+
+
 class Reader:
-    """Reads one shard's samples at a time. C++ calls expect and fetch."""
+    """Reads one shard's samples at a time. C++ calls expect, fetch, set_epoch, save and load."""
 
     def __init__(self, loader: DataLoader, driver: Driver) -> None:
         self.loader = loader
+        self.with_epochs = _with_epochs(loader.dataset)
         self._driver = driver
+
+    def set_epoch(self, number: int) -> None:
+        self.load([number] * len(self.with_epochs))
+
+    def save(self) -> list[int | None]:
+        """The epoch that each has now, where it shows that. A callback may have set another."""
+        shown = [getattr(x, "epoch", getattr(x, "_epoch", None)) for x in self.with_epochs]
+        return [epoch if type(epoch) is int else None for epoch in shown]
+
+    def load(self, epochs: list[int | None] | None) -> None:
+        for dataset, epoch in zip(self.with_epochs, epochs or (), strict=False):
+            if epoch is not None:
+                reseed(stream_for("set_epoch", epoch % 2**64))
+                dataset.set_epoch(epoch)
+
+    def digests(self, indices: list[int]) -> Generator[int | None, None, None]:
+        return (digest_of_sample(self.loader.dataset, index) for index in indices)
 
     def expect(self, shards: list[list[int]], epoch: RandomStream) -> None:
         """These will be fetched, in this order."""
@@ -129,14 +165,17 @@ class Feed:
             dataset = _core.DatasetBridge(self.reader, len(dataset))
         elif loader.collate is not None:
             raise wrong_argument("a TensorDataset makes its batches itself, and takes no `collate`")
+        elif driver.keeps_integers and isinstance(dataset, _core.TensorDataset):
+            dataset = _core.keeping_integers(dataset)
 
         sampler, batcher = loader.sampler, loader.batch_sampler
         if sampler is not None and batcher is not None:
             raise wrong_argument("give a sampler or a batch sampler, and not both")
         given = batcher if sampler is None else sampler
+        self.order = _Order(loader, given)
         if given is not None and not isinstance(given, _core.Sampler | _core.BatchSampler):
-            self._order = _Order(loader, given)
-            sampler, batcher = None, _core.SamplerBridge(self._order, _sampling_of(given, saves))
+            sampler, batcher = None, _core.SamplerBridge(self.order, _sampling_of(given, saves))
         if getattr(given, "sampling", None) != "per_rank":
-            check_same_on_all_ranks(loader.dataset)
+            is_native = isinstance(dataset, _core.TensorDataset)
+            check_same_on_all_ranks(dataset if is_native else loader.dataset, self.reader.digests)
         self.native = _core.Loader(dataset, loader.batch, loader.drop_last, sampler, batcher)

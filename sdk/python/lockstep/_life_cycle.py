@@ -13,6 +13,9 @@ from lockstep import _core
 
 COMMAND = Path(_core.__file__).parent / "bin" / "lockstep"
 
+# PyTorch's deterministic algorithms need it, and cuBLAS reads it as it starts.
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+
 
 def set_backend(name: str) -> None:
     """Chooses the backend, for child processes too. It must come before the Env's first use."""

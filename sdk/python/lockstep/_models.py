@@ -14,8 +14,10 @@ from lockstep._seeding import reseed, stream_for
 from lockstep._states import decode, encode
 from lockstep._tensors import tensor
 
-# A batch or an Outputs, and the two tensors that C++ needs of it.
+# A batch, and its inputs and targets as C++ needs them.
 Parts = tuple[Any, Tensor | None, Tensor | None]
+# Likewise an Outputs, and its losses, predictions and weight.
+OutputParts = tuple[Any, Tensor | None, Tensor | None, float | None]
 
 
 @dataclass
@@ -28,6 +30,8 @@ class Outputs:
     """One row for each sample. Predicting needs them."""
     saved: Any = None
     """What `backward`, or a metric, needs."""
+    weight: Any = None
+    """How many things the loss is a mean over, such as tokens. By default, the samples."""
     _pass: Any = field(default=None, init=False, repr=False, compare=False)
     _buffers: Any = field(default=None, init=False, repr=False, compare=False)
 
@@ -63,6 +67,7 @@ class Driver:
 
     native: _core.NativeModel
     steps_done: Callable[[], int]  # A trainer sets this.
+    keeps_integers = False  # Of a TensorDataset's inputs.
 
     def deliver(self, batch: Any) -> Any:
         """The batch, with its arrays as the model wants them."""
@@ -79,7 +84,7 @@ class Driver:
             )
         return batch, inputs, targets
 
-    def parts_of_outputs(self, outputs: Outputs) -> Parts | None:
+    def parts_of_outputs(self, outputs: Outputs) -> OutputParts | None:
         """None if a callback cannot change them."""
         return None
 
@@ -91,6 +96,10 @@ class Driver:
     def callbacks(self) -> list[Any]:
         """Those that must run before the user's."""
         return []
+
+    def before_fit(self, options: _core.TrainOptions) -> Callable[[Any], None] | None:
+        """It may give a function to run after all others at train_begin."""
+        return None
 
     def settle(self) -> None:
         """Lockstep is about to read or write the parameters."""
@@ -117,19 +126,27 @@ def outputs_of(given: Any) -> Outputs:
 class SteppingDriver(Driver):
     """For a model whose steps are Python. C++ calls forward, backward, end_step, save and load."""
 
+    bridge: Callable[[Any, Mapping[str, Tensor]], _core.NativeModel] = _core.ModelBridge
+
     def __init__(self, model: Any, parameters: Mapping[str, Tensor], match_names: bool) -> None:
         self.model = model
         self.match_names = match_names
-        self.native = _core.ModelBridge(self, parameters)
+        self.native = type(self).bridge(self, parameters)
         self._steps: dict[Mode, Callable[[Any], Any]] = {}
 
     def parts_of_batch(self, batch: Any) -> Parts:
         return self.deliver(batch), None, None
 
-    def parts_of_outputs(self, outputs: Outputs) -> Parts:
+    def parts_of_outputs(self, outputs: Outputs) -> OutputParts:
         losses = None if outputs.losses is None else self.losses_of(outputs)
         predicts = outputs._pass.mode is Mode.predict and outputs.predictions is not None
-        return outputs, losses, self._as_tensor(outputs.predictions) if predicts else None
+        predictions = self._as_tensor(outputs.predictions) if predicts else None
+        return (
+            outputs,
+            losses,
+            predictions,
+            None if outputs.weight is None else float(outputs.weight),
+        )
 
     def losses_of(self, outputs: Outputs) -> Tensor:
         return self._as_tensor(outputs.losses)
@@ -140,24 +157,17 @@ class SteppingDriver(Driver):
             raise wrong_argument(f"{name} has neither {mode.name}_step nor forward")
         return Step(self.model.forward, self.model.forward, self.match_names)
 
-    def run_step(self, batch: Any, current: _core.Pass) -> Outputs:
-        mode = current.mode
+    def call_step(self, batch: Any, mode: Mode) -> Outputs:
         if mode not in self._steps:
             own = getattr(self.model, f"{mode.name}_step", None)
             self._steps[mode] = Step(own, own, self.match_names) if own else self.fallback(mode)
-        reseed(current.random)
-        try:
-            result = self._steps[mode](batch)
-        except Exception as error:
-            error.add_note(
-                f"lockstep: in the mode {mode.name}, on shard {current.shard}, which has "
-                f"{current.samples} of the batch's samples"
-            )
-            raise
+        result = self._steps[mode](batch)
         if isinstance(result, Outputs):
-            outputs = Outputs(result.losses, result.predictions, result.saved)
+            outputs = Outputs(result.losses, result.predictions, result.saved, result.weight)
         elif isinstance(result, Mapping):
-            outputs = Outputs(result.get("loss"), result.get("predictions"), result)
+            weight = result.get("weight")  # One for each sample is the model's own, for a metric.
+            weight = weight if tuple(getattr(weight, "shape", ())) == () else None
+            outputs = Outputs(result.get("loss"), result.get("predictions"), result, weight)
         elif hasattr(result, "shape"):
             outputs = Outputs(predictions=result) if mode is Mode.predict else Outputs(result)
         else:
@@ -169,8 +179,17 @@ class SteppingDriver(Driver):
             raise wrong_argument("to train, the model must give a loss, but that is None")
         return outputs
 
-    def forward(self, batch: Any, current: _core.Pass) -> Parts:
-        outputs = self.run_step(self.deliver(batch), current)
+    def forward(self, batch: Any, current: _core.Pass) -> OutputParts:
+        batch = self.deliver(batch)
+        reseed(current.random)
+        try:
+            outputs = self.call_step(batch, current.mode)
+        except Exception as error:
+            error.add_note(
+                f"lockstep: in the mode {current.mode.name}, on shard {current.shard}, which has "
+                f"{current.samples} of the batch's samples"
+            )
+            raise
         outputs._pass = current
         return self.parts_of_outputs(outputs)
 

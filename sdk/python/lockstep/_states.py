@@ -32,19 +32,22 @@ def _is_plain_map(value: dict[Any, Any]) -> bool:
     return all(type(key) is str for key in keys) and "@" not in keys and keys == sorted(keys)
 
 
-def encode(value: Any, path: str = "state") -> object:
+def encode(value: Any, path: str = "state", copies: bool = True) -> object:
+    """Without `copies`, the result may share PyTorch's tensors, and must be used at once."""
     kind = type(value)
     if value is None or kind in (bool, float, str, Tensor):
         return value
     if kind is int:
         return value if -(2**63) <= value < 2**63 else {"@": "int", "value": str(value)}
     if kind is dict and _is_plain_map(value):
-        return {key: encode(member, f"{path}[{key!r}]") for key, member in value.items()}
+        return {key: encode(member, f"{path}[{key!r}]", copies) for key, member in value.items()}
     if kind in _MAPS.values():
-        pairs = [[encode(key, path), encode(value[key], f"{path}[{key!r}]")] for key in value]
+        pairs = [
+            [encode(key, path), encode(value[key], f"{path}[{key!r}]", copies)] for key in value
+        ]
         return {"@": kind.__name__, "value": pairs}
     if kind in (list, tuple, set):
-        items = [encode(item, f"{path}[{place}]") for place, item in enumerate(value)]
+        items = [encode(item, f"{path}[{place}]", copies) for place, item in enumerate(value)]
         return items if kind is list else {"@": kind.__name__, "value": items}
     if kind is bytes:
         return {"@": "bytes", "value": _raw(np.frombuffer(value, np.uint8))}
@@ -55,7 +58,7 @@ def encode(value: Any, path: str = "state") -> object:
     if is_torch_tensor(value):
         from lockstep.torch._exchange import encode_tensor
 
-        return {"@": "torch", **encode_tensor(value)}
+        return {"@": "torch", **encode_tensor(value, copies)}
     raise TypeError(
         f"{path} is a {kind.__name__}, which a checkpoint cannot hold. It takes None, numbers, "
         "text, bytes, arrays and tensors, in lists, tuples, sets and dicts."

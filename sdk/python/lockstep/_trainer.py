@@ -17,6 +17,12 @@ Function = TypeVar("Function", bound=Callable[..., object])
 PathLike = str | os.PathLike[str]
 
 
+def progress_style(name: str) -> _core.ProgressStyle:
+    if name not in _core.ProgressStyle.__members__:
+        raise wrong_setting(f"progress is {name!r}, not auto, bar, log, json or none")
+    return _core.ProgressStyle[name]
+
+
 class Trainer:
     """All ranks make one, with the same arguments. docs/python-training.md describes them.
 
@@ -45,7 +51,7 @@ class Trainer:
     ) -> None:
         self.model = model
         self.optimizers = list(optimizers) if isinstance(optimizers, list | tuple) else [optimizers]
-        options = _core.TrainOptions()
+        self._options = options = _core.TrainOptions()
         if not isinstance(precision, Type):
             raise wrong_setting(f"precision is {precision!r}, not lockstep.f32, f16 or bf16")
         options.precision = precision
@@ -64,9 +70,7 @@ class Trainer:
                 setattr(options, name, count)
             except TypeError:
                 raise wrong_setting(f"{name} is {count!r}, but must be an int in range") from None
-        if progress not in _core.ProgressStyle.__members__:
-            raise wrong_setting(f"progress is {progress!r}, not auto, bar, log, json or none")
-        options.progress = _core.ProgressStyle[progress]
+        options.progress = progress_style(progress)
         if isinstance(checkpoints, Checkpoints):
             options.checkpoints = checkpoints
         elif checkpoints is not None:
@@ -147,6 +151,9 @@ class Trainer:
 
         After `suspend`, SIGINT, SIGTERM or SIGUSR1, a job with checkpoints raises `Stopped`.
         """
+        if not self._has_begun and (last := self._driver.before_fit(self._options)):
+            self._last_hook = Hook(self, self._driver, "lockstep.begin", "train_begin", last)
+            self._native.on("lockstep.begin", self._last_hook)
         self._has_begun = True
         try:
             with generators_preserved():
@@ -193,6 +200,7 @@ class Trainer:
 
     def evaluate(self, data: Any) -> Evaluation:
         """All ranks call this together. Its results also join the state's metrics."""
+        self._native.meet("evaluate")
         measuring = Measuring(data, self._driver)
         if not self._has_begun:
             self._driver.take_rank_zeros_parameters()

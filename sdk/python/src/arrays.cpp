@@ -111,12 +111,31 @@ class SharedBuffers {
 };
 SharedBuffers& shared_buffers = *new SharedBuffers;
 
-// Waits for the instructions that read the tensor too, since whoever gets it may write.
-void wait_for_all_uses(const Tensor& x) {
-  const Use use{&x.buffer(), Access::order};
+// Waits for the instructions that read them too, since whoever gets them may write.
+void wait_for_all_uses(std::span<const Buffer> buffers) {
+  std::vector<Use> uses;
+  for (const Buffer& buffer : buffers) uses.push_back({&buffer, Access::order});
   auto nothing = [](const detail::Context&) {};
-  detail::submit(runtime(), {"share", detail::Lane::host, {&use, 1}, detail::task_of(nothing)});
-  x.wait();
+  detail::submit(runtime(), {"share", detail::Lane::host, uses, detail::task_of(nothing)});
+  for (const Buffer& buffer : buffers) runtime().wait(buffer);
+}
+
+std::vector<Buffer> buffers_of(const std::vector<Tensor>& tensors) {
+  std::vector<Buffer> buffers(tensors.size());
+  std::ranges::transform(tensors, buffers.begin(), &Tensor::buffer);
+  return buffers;
+}
+
+// Another library may use the tensors from lend to take_back. On a GPU that is on its stream, which
+// may be the default one, and the host waits for neither call.
+void lend(const std::vector<Tensor>& tensors, std::uintptr_t stream) {
+  if (native_api().empty()) return wait_for_all_uses(buffers_of(tensors));
+  detail::hand_to_stream(buffers_of(tensors), native_api(), stream_at(stream));
+}
+
+void take_back(const std::vector<Tensor>& tensors, std::uintptr_t stream) {
+  if (!native_api().empty())
+    detail::take_from_stream(buffers_of(tensors), native_api(), stream_at(stream));
 }
 
 // In DLPack, -1 asks for no ordering, and 0 to 2 are the default streams, for which the host waits.
@@ -126,8 +145,8 @@ void order_before(const Tensor& x, std::optional<std::intptr_t> stream) {
   if (stream.value_or(0) < -1 || (stream.value_or(-1) != -1 && !is_gpu()))
     throw nb::buffer_error(fmt::format("this device has no stream {}", stream.value_or(0)).c_str());
   const Unlocked guard;
-  if (stream.value_or(0) <= kLastDefaultStream) return wait_for_all_uses(x);
-  detail::hand_to_stream(x.buffer(), native_api(), stream_at(stream.value_or(0)));
+  if (stream.value_or(0) <= kLastDefaultStream) return wait_for_all_uses({&x.buffer(), 1});
+  detail::hand_to_stream({&x.buffer(), 1}, native_api(), stream_at(stream.value_or(0)));
 }
 
 nb::object to_numpy(const Tensor& given) {
@@ -198,7 +217,7 @@ Tensor from_capsule(nb::handle capsule) {
     shared_buffers.add(address, buffer);
   }
   if (const auto stream = compute_stream()) {
-    unlocked([&] { detail::take_from_stream(buffer, native_api(), stream_at(*stream)); });
+    unlocked([&] { detail::take_from_stream({&buffer, 1}, native_api(), stream_at(*stream)); });
   }
   return {buffer, shape, type};
 }
@@ -254,7 +273,8 @@ void bind_arrays(nb::module_& module) {
   module.def("from_capsule", from_capsule);
   module.def("dlpack_device", dlpack_device);
   module.def("compute_stream", compute_stream);
-  module.def("wait_for_all_uses", wait_for_all_uses, Unlock());
+  module.def("lend", lend, Unlock());
+  module.def("take_back", take_back, Unlock());
 
   // nanobind imports NumPy for its first array, which it could not do in a finaliser.
   module.def("prepare_numpy", [] {

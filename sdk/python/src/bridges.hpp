@@ -11,7 +11,8 @@
 namespace lockstep::python {
 
 // These need the GIL. In Python, a batch or an Outputs is one object. It comes back as that object
-// and the two tensors that C++ needs of it, each of which may be None.
+// and the two tensors that C++ needs of it, each of which may be None; an Outputs also with its
+// weight.
 [[nodiscard]] nb::object batch_in_python(const Batch& batch);
 [[nodiscard]] Batch batch_from(nb::handle parts);
 [[nodiscard]] nb::object outputs_in_python(const Outputs& outputs);

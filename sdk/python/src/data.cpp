@@ -38,6 +38,21 @@ class DatasetBridge final : public detail::ReadingAhead {
     call_method(reader_, "expect", shards, coming.front().epoch);
   }
 
+  void set_epoch(std::int64_t number) const override {
+    const Locked gil;
+    call_method(reader_, "set_epoch", number);
+  }
+
+  [[nodiscard]] State save() const override {
+    const Locked gil;
+    return state_of(call_method(reader_, "save"));
+  }
+
+  void load(const State& saved) const override {
+    const Locked gil;
+    call_method(reader_, "load", value_of(saved));
+  }
+
   [[nodiscard]] Batch fetch(const Samples& samples) const override {
     const Locked gil;
     return batch_from(call_method(reader_, "fetch", samples.indices, samples.epoch));
@@ -103,7 +118,8 @@ nb::object outputs_in_python(const Outputs& outputs) {
 }
 
 Outputs outputs_from(nb::handle parts) {
-  return {tensor_or_none(parts[1]), tensor_or_none(parts[2]), Reference(nb::object(parts[0]))};
+  return {tensor_or_none(parts[1]), tensor_or_none(parts[2]), Reference(nb::object(parts[0])),
+          nb::cast<std::optional<double>>(parts[3])};
 }
 
 void bind_data(nb::module_& module) {
@@ -113,7 +129,8 @@ void bind_data(nb::module_& module) {
       .def(nb::init<nb::handle, std::int64_t>());
   nb::class_<TensorDataset, Dataset>(
       module, "TensorDataset",
-      "Samples on the device. A batch gets its inputs as f32, times `factor`, and any targets.")
+      "Samples on the device. A batch gets its inputs as f32, times `factor`, and any targets.\n"
+      "A torch model gets inputs of i32 or i64 as they are, unless there is a factor.")
       .def(
           "__init__",
           [](TensorDataset* self, const Tensor& inputs, const Tensor* targets, double factor) {
@@ -121,10 +138,10 @@ void bind_data(nb::module_& module) {
           },
           "inputs"_a, "targets"_a = nb::none(), "factor"_a = 1.0);
 
-  module.def("rows_at_ends", [](const TensorDataset& dataset) {
-    const Indices ends{0, dataset.size() - 1};
+  module.def("keeping_integers", detail::keeping_integers);
+  module.def("rows_of", [](const TensorDataset& dataset, const Indices& indices) {
     return batch_in_python(
-        unlocked([&] { return dataset.fetch({ends, tensor(runtime(), ends)}); }));
+        unlocked([&] { return dataset.fetch({indices, tensor(runtime(), indices)}); }));
   });
 
   nb::enum_<Sampling>(module, "Sampling")

@@ -178,6 +178,7 @@ void bind_environment(nb::module_& module) {
   module.def("end", end, nb::sig("def end(is_abnormal: bool, /) -> BaseException | None"));
   module.def("fail_at_exit", fail_at_exit);
   module.def("log", [](const std::string& message) { runtime().log(LogLevel::info, message); });
+  module.def("warn", [](const std::string& message) { runtime().log(LogLevel::warning, message); });
 
   nb::class_<Handle>(module, "Env", "The process's backend, workers and memory: `lockstep.env`.")
       .def_prop_ro(

@@ -1,4 +1,5 @@
 // Models, optimisers and metrics that Python implements, and evaluation.
+#include <lockstep/detail/autograd_model.hpp>
 #include <lockstep/evaluation.hpp>
 #include <lockstep/layers.hpp>
 #include <lockstep/optimizers.hpp>
@@ -11,9 +12,10 @@
 namespace lockstep::python {
 namespace {
 
-class ModelBridge final : public Model {
+template <class Base>
+class Bridge : public Base {
  public:
-  ModelBridge(nb::handle model, Parameters parameters)
+  Bridge(nb::handle model, Parameters parameters)
       : model_(model), parameters_(std::move(parameters)) {}
 
   [[nodiscard]] Parameters parameters() const override { return parameters_; }
@@ -22,16 +24,6 @@ class ModelBridge final : public Model {
     const InPass scope(pass);
     const Locked gil;
     return outputs_from(call_method(model_, "forward", batch_in_python(batch), pass));
-  }
-
-  void backward(const Outputs& outputs, double factor, Gradients& gradients) const override {
-    const Locked gil;
-    // Python may keep the object, but can use it only during the call.
-    const nb::object lent = nb::cast(&gradients, nb::rv_policy::reference);
-    const auto take_back = [](PyObject* object) { nb::inst_set_state(object, false, false); };
-    const std::unique_ptr<PyObject, decltype(take_back)> loan(lent.ptr());
-    nb::inst_set_state(lent, true, false);
-    call_method(model_, "backward", outputs_in_python(outputs), factor, lent);
   }
 
   void end_step() override {
@@ -49,18 +41,66 @@ class ModelBridge final : public Model {
     call_method(model_, "load", value_of(saved));
   }
 
- private:
+ protected:
   nb::handle model_;
+
+ private:
   Parameters parameters_;
 };
 
-// For one that updates all its parameters in one call, and finds their gradients by itself.
+class ModelBridge final : public Bridge<Model> {
+ public:
+  using Bridge::Bridge;
+
+  void backward(const Outputs& outputs, double factor, Gradients& gradients) const override {
+    const Locked gil;
+    // Python may keep the object, but can use it only during the call.
+    const nb::object lent = nb::cast(&gradients, nb::rv_policy::reference);
+    const auto take_back = [](PyObject* object) { nb::inst_set_state(object, false, false); };
+    const std::unique_ptr<PyObject, decltype(take_back)> loan(lent.ptr());
+    nb::inst_set_state(lent, true, false);
+    call_method(model_, "backward", outputs_in_python(outputs), factor, lent);
+  }
+};
+
+class AutogradBridge final : public Bridge<detail::AutogradModel> {
+ public:
+  using Bridge::Bridge;
+
+  // The Python object keeps the engine until the next call.
+  [[nodiscard]] detail::StepEngine& begin_sum(const std::shared_ptr<detail::Ballot>& ballot,
+                                              int last_shard) override {
+    const Locked gil;
+    const nb::object shared = nb::cast(ballot);
+    return nb::cast<detail::StepEngine&>(call_method(model_, "begin_sum", shared, last_shard));
+  }
+
+  void add_shard(const Outputs& outputs, double factor) override {
+    const Locked gil;
+    call_method(model_, "add_shard", outputs_in_python(outputs), factor);
+  }
+
+  void set_gradients(const Parameters& gradients) override {
+    const Locked gil;
+    call_method(model_, "set_gradients", gradients);
+  }
+
+  void update() override {
+    const Locked gil;
+    call_method(model_, "update");
+  }
+
+  [[nodiscard]] Parameters renamed(const Parameters& saved) const override {
+    const Locked gil;
+    return nb::cast<Parameters>(call_method(model_, "renamed", saved));
+  }
+};
+
+// For one whose AutogradModel makes it step. The trainer sets its rate, saves it and loads it.
 class OptimizerBridge final : public Optimizer {
  public:
   OptimizerBridge(nb::handle optimizer, std::string kind, double rate, const Parameters& parameters)
-      : Optimizer(std::move(kind), rate, parameters),
-        optimizer_(optimizer),
-        last_(parameters.empty() ? "" : parameters.rbegin()->first) {}
+      : Optimizer(std::move(kind), rate, parameters), optimizer_(optimizer) {}
 
   [[nodiscard]] State save() const override {
     State saved = Optimizer::save();
@@ -76,15 +116,12 @@ class OptimizerBridge final : public Optimizer {
   }
 
  private:
-  void update(const std::string& name, const Tensor& /*parameter*/, const Tensor& /*gradient*/,
+  void update(const std::string& /*name*/, const Tensor& /*parameter*/, const Tensor& /*gradient*/,
               State& /*state*/) override {
-    if (name != last_) return;
-    const Locked gil;
-    call_method(optimizer_, "step");
+    throw Error(ErrorCode::unsupported, "this optimiser steps all its parameters at once");
   }
 
   nb::handle optimizer_;
-  std::string last_;
 };
 
 class MetricBridge final : public Metric {
@@ -133,6 +170,8 @@ void bind_models(nb::module_& module) {
 
   nb::class_<Model>(module, "NativeModel").def("parameters", &Model::parameters);
   nb::class_<ModelBridge, Model>(module, "ModelBridge").def(nb::init<nb::handle, Parameters>());
+  nb::class_<AutogradBridge, Model>(module, "AutogradBridge")
+      .def(nb::init<nb::handle, Parameters>());
   nb::class_<Classifier, Model>(module, "Classifier",
                                 "A network of logits, with cross-entropy for i64 labels.")
       .def(nb::init<Sequential>(), "network"_a);

@@ -28,6 +28,8 @@ void bind_instructions(nb::module_& module);
 void bind_world(nb::module_& module);
 void bind_layers(nb::module_& module);
 void bind_data(nb::module_& module);
+void bind_step_engine(nb::module_& module);
 void bind_trainer(nb::module_& module);
+void bind_loop(nb::module_& module);
 
 }  // namespace lockstep::python

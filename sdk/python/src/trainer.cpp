@@ -3,6 +3,7 @@
 
 #include "bridges.hpp"
 #include "callbacks.hpp"
+#include "states.hpp"
 #include "world.hpp"
 
 namespace lockstep::python {
@@ -23,7 +24,16 @@ void bind_options(nb::module_& module) {
           "folder"_a, nb::kw_only(), "every_steps"_a = usual.every_steps,
           "every_epochs"_a = usual.every_epochs, "keep_last"_a = usual.keep_last,
           "keep_best"_a = usual.keep_best, "monitor"_a = nb::none(),
-          "on_exception"_a = usual.on_exception);
+          "on_exception"_a = usual.on_exception)
+      .def_prop_ro(
+          "_values",
+          [](const CheckpointOptions& self) {
+            return value_of({{"every_steps", self.every_steps},
+                             {"every_epochs", self.every_epochs},
+                             {"keep_best", self.keep_best},
+                             {"on_exception", self.on_exception}});
+          },
+          nb::sig("def _values(self) -> dict[str, int]"));
 
   nb::enum_<ProgressStyle>(module, "ProgressStyle")
       .value("auto", ProgressStyle::automatic)
@@ -106,6 +116,7 @@ void bind_trainer(nb::module_& module) {
              self.on(hook.event, name, std::move(hook.function), std::move(hook.filter));
            })
       .def("fit", &Trainer::fit, Unlock())
+      .def("meet", detail::meet, Unlock())
       .def("stop", &Trainer::stop)
       .def("suspend", &Trainer::suspend)
       .def("request_checkpoint", &Trainer::request_checkpoint)

@@ -37,6 +37,12 @@ std::unique_ptr<lks_stream, void (*)(lks_stream*)> wrap_stream(const Runtime& ru
   return {stream, backend_of(runtime).stream_destroy};
 }
 
+std::vector<Use> uses_of(std::span<const Buffer> buffers, Access access) {
+  std::vector<Use> uses;
+  for (const Buffer& buffer : buffers) uses.push_back({&buffer, access});
+  return uses;
+}
+
 // Records an event, and says whether it has got to that.
 class Handover final : public Task {
  public:
@@ -99,20 +105,22 @@ void* native_address(const Buffer& buffer, std::string_view api) {
   return address_in(native_of(runtime, api), device_of(runtime), place_of(buffer));
 }
 
-void hand_to_stream(const Buffer& buffer, std::string_view api, void* stream) {
-  const Runtime& runtime = buffer.runtime();
+void hand_to_stream(std::span<const Buffer> buffers, std::string_view api, void* stream) {
+  if (buffers.empty()) return;
+  const Runtime& runtime = buffers.front().runtime();
   const auto foreign = wrap_stream(runtime, api, stream);
   const auto event = make_event(runtime);
   Handover::Plan plan{&backend_of(runtime), event};
   std::future<void> recorded = plan.recorded.get_future();
-  const Use use{&buffer, Access::update};
-  submit(runtime, {"lend", Lane::compute, {&use, 1}, TaskMaker::of<Handover>(plan)});
+  submit(runtime,
+         {"lend", Lane::compute, uses_of(buffers, Access::update), TaskMaker::of<Handover>(plan)});
   recorded.get();
   call("cannot make the stream wait", backend_of(runtime).stream_wait, foreign.get(), event.get());
 }
 
-void take_from_stream(const Buffer& buffer, std::string_view api, void* stream) {
-  const Runtime& runtime = buffer.runtime();
+void take_from_stream(std::span<const Buffer> buffers, std::string_view api, void* stream) {
+  if (buffers.empty()) return;
+  const Runtime& runtime = buffers.front().runtime();
   const auto foreign = wrap_stream(runtime, api, stream);
   const auto event = make_event(runtime);
   call("cannot record on the stream", backend_of(runtime).stream_record, foreign.get(),
@@ -120,8 +128,7 @@ void take_from_stream(const Buffer& buffer, std::string_view api, void* stream) 
   auto wait = [&backend = backend_of(runtime), event](const Context& context) {
     call("", backend.stream_wait, context.stream, event.get());
   };
-  const Use use{&buffer, Access::order};
-  submit(runtime, {"take back", Lane::compute, {&use, 1}, task_of(wait)});
+  submit(runtime, {"take back", Lane::compute, uses_of(buffers, Access::order), task_of(wait)});
 }
 
 }  // namespace lockstep::detail

@@ -69,6 +69,7 @@ class Epoch::Feed {
       world.all_reduce(sizes);
       sizes_ = sizes.to_vector<std::int64_t>();
     }
+    if (options.mode == Mode::train) last_shards_ = shards_of_last_batch(loader.options());
 
     next_ = std::clamp<std::int64_t>(options.first_batch, 0, std::ssize(plan));
     end_ = next_ + std::clamp<std::int64_t>(options.most_batches, 0, std::ssize(plan) - next_);
@@ -108,10 +109,19 @@ class Epoch::Feed {
     if (is_per_rank_) digest = 0;
   }
 
+  // Batch norm cannot do with one sample. So where the other batches give each shard two, a short
+  // last batch takes as few shards as that needs.
+  [[nodiscard]] std::int64_t shards_of_last_batch(const LoaderOptions& loader) const {
+    const std::int64_t usual = plan.size() > 1 ? std::ssize(plan[plan.size() - 2]) : loader.batch;
+    if (usual < 2 * (is_per_rank_ ? held_.size() : shards_)) return shards_;
+    return std::clamp<std::int64_t>(std::ssize(plan.back()) / 2, 1, shards_);
+  }
+
   [[nodiscard]] Range rows_of(std::int64_t number, std::int64_t shard) const {
-    const std::int64_t count = std::ssize(plan[number]);
-    return is_per_rank_ ? part_of(count, held_.size(), shard - held_.begin)
-                        : part_of(count, shards_, shard);
+    const std::int64_t most = number + 1 == std::ssize(plan) ? last_shards_ : shards_;
+    const std::int64_t parts = is_per_rank_ ? std::min(most, held_.size()) : most;
+    const std::int64_t part = is_per_rank_ ? shard - held_.begin : shard;
+    return part < parts ? part_of(std::ssize(plan[number]), parts, part) : Range();
   }
 
   [[nodiscard]] std::vector<Samples> coming() const {
@@ -152,6 +162,7 @@ class Epoch::Feed {
   const Range held_;
   const RandomStream random_;
   bool is_per_rank_ = false;
+  std::int64_t last_shards_ = shards_;
   std::vector<std::int64_t> sizes_;  // Of each batch, over all ranks.
   std::int64_t next_ = 0;
   std::int64_t end_ = 0;
@@ -167,6 +178,6 @@ Epoch::~Epoch() = default;
 
 std::optional<GlobalBatch> Epoch::next() { return feed_->next(); }
 std::int64_t Epoch::batches() const noexcept { return std::ssize(feed_->plan); }
-std::uint64_t Epoch::digest() const noexcept { return feed_->digest; }
+std::uint64_t detail::digest_of(const Epoch& epoch) noexcept { return epoch.feed_->digest; }
 
 }  // namespace lockstep

@@ -21,9 +21,16 @@ TensorDataset::TensorDataset(Tensor inputs, Tensor targets, double factor)
 Batch TensorDataset::fetch(const Samples& samples) const {
   const Tensor& indices = samples.on_device;
   Tensor inputs = gather_rows(inputs_, indices);
-  if (inputs.type() != Type::f32) inputs = cast(inputs, Type::f32);
+  if (inputs.type() != given_as_) inputs = cast(inputs, given_as_);
   if (factor_ != 1) scale(inputs, factor_, into(inputs));
   return {inputs, targets_ ? gather_rows(targets_, indices) : Tensor()};
+}
+
+TensorDataset detail::keeping_integers(TensorDataset dataset) {
+  const Type stored = dataset.inputs_.type();
+  if (dataset.factor_ == 1 && (stored == Type::i32 || stored == Type::i64))
+    dataset.given_as_ = stored;
+  return dataset;
 }
 
 }  // namespace lockstep

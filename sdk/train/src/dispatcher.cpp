@@ -21,6 +21,11 @@ void naming(const std::string& callback, std::string_view action, const Function
   }
 }
 
+bool follows_the_sum(TrainEvent event) {
+  return event == TrainEvent::train_batch_end ||
+         (event >= TrainEvent::after_backward && event <= TrainEvent::after_zero_grad);
+}
+
 }  // namespace
 
 Dispatcher::Dispatcher(Trainer& trainer) : trainer_(trainer) {
@@ -46,6 +51,8 @@ void Dispatcher::add(const std::string& name, std::vector<Hook> hooks,
       name, std::move(callback), {}, std::ranges::count(members_, name, &Member::name) == 0};
   std::map<TrainEvent, int> seen;
   for (Hook& hook : hooks) {
+    if (follows_the_sum(hook.event) && !std::dynamic_pointer_cast<PassiveCallback>(member.callback))
+      may_ask_late_ = true;
     const int place = ++seen[hook.event];
     Listener listener{place == 1 ? name : fmt::format("{} ({})", name, place),
                       [this, function = std::move(hook.function)](const std::any& info) {

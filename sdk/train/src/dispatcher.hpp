@@ -5,6 +5,9 @@
 
 namespace lockstep::detail {
 
+// A built-in callback that never asks the trainer to stop or to suspend.
+class PassiveCallback : public Callback {};
+
 class Dispatcher {
  public:
   explicit Dispatcher(Trainer& trainer);
@@ -19,6 +22,9 @@ class Dispatcher {
 
   void emit(TrainEvent event, const EventInfo::Parts& parts = {}) const;
   void emit_to_all(TrainEvent event, const EventInfo::Parts& parts = {}) const;
+
+  // Whether a callback could ask to stop between a step's sum and its end.
+  [[nodiscard]] bool may_ask_late() const { return may_ask_late_; }
 
   [[nodiscard]] State save();
   void load(const State& saved);
@@ -40,6 +46,7 @@ class Dispatcher {
   std::vector<Event*> by_number_;
   std::vector<Member> members_;
   State loaded_filters_;
+  bool may_ask_late_ = false;
   std::size_t warned_ = 0;  // The members below this have been looked at.
 };
 

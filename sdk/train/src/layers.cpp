@@ -56,9 +56,12 @@ Tensor Linear::backward(const Tensor& dy, const std::any& saved, Gradients& grad
                         bool needs_dx) const {
   const auto& operands = std::any_cast<const Operands&>(saved);
   const Tensor narrow = in_type(dy, operands.x.type());
-  gradients.add(bias_name_, [&](const Tensor& term) { sum(dy, 0, into(term)); });
-  gradients.add(weight_name_,
-                [&](const Tensor& term) { matmul(narrow, operands.x, Transpose::a, into(term)); });
+  if (gradients.entry(bias_name_).is_trained)
+    gradients.add(bias_name_, [&](const Tensor& term) { sum(dy, 0, into(term)); });
+  if (gradients.entry(weight_name_).is_trained)
+    gradients.add(weight_name_, [&](const Tensor& term) {
+      matmul(narrow, operands.x, Transpose::a, into(term));
+    });
   return needs_dx ? matmul(narrow, operands.weight) : Tensor();
 }
 

@@ -34,11 +34,14 @@ class Loss final : public Mean {
   Loss() : Mean("loss") {}
 
   void update(State& tally, const Shard& shard, const Outputs& outputs) const override {
-    if (!outputs.losses) return;
+    if (!outputs.losses || outputs.weight == 0.0) return;
+    const auto count = static_cast<double>(outputs.losses.elements());
+    const double weight = outputs.weight.value_or(count);
     shard.samples.runtime().submit("add up losses", updates<double>(tally.as<Tensor>()),
-                                   reads(outputs.losses), [](auto sums, auto losses) {
-                                     for (const float loss : losses) sums[0] += loss;
-                                     sums[1] += static_cast<double>(losses.size());
+                                   reads(outputs.losses), [weight, count](auto sums, auto losses) {
+                                     for (const float loss : losses)
+                                       sums[0] += loss * (weight / count);
+                                     sums[1] += weight;
                                    });
   }
 };

@@ -4,10 +4,12 @@
 
 #include <lockstep/reporting.hpp>
 
+#include "dispatcher.hpp"
+
 namespace lockstep {
 namespace {
 
-class MetricsLog final : public Callback {
+class MetricsLog final : public detail::PassiveCallback {
  public:
   MetricsLog(std::filesystem::path file, std::int64_t every_steps)
       : path_(std::move(file)), every_steps_(every_steps) {

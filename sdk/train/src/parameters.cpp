@@ -1,5 +1,6 @@
 #include <lockstep/arithmetic.hpp>
 #include <lockstep/creation.hpp>
+#include <lockstep/detail/step_engine.hpp>
 #include <lockstep/parameters.hpp>
 
 #include "checks.hpp"
@@ -36,7 +37,7 @@ void assign(const Parameters& parameters, const Parameters& values) {
 }
 
 Gradients::Gradients(const Parameters& parameters) {
-  for (const auto& [name, tensor] : parameters) entries_.emplace(name, Entry{empty_like(tensor)});
+  for (const auto& [name, tensor] : parameters) entries_.emplace(name, Entry{tensor});
 }
 
 Gradients::Entry& Gradients::entry(const std::string& name) {
@@ -48,14 +49,20 @@ Gradients::Entry& Gradients::entry(const std::string& name) {
 
 void Gradients::add(const std::string& name, const std::function<void(const Tensor&)>& compute) {
   Entry& target = entry(name);
+  if (!target.sum) target.sum = empty_like(target.parameter);
   const Tensor term = target.is_set ? empty_like(target.sum) : target.sum;
   compute(term);
-  if (target.is_set) lockstep::add(target.sum, term, into(target.sum));
+  if (const Type wide = detail::summed_as(term.type()); target.is_set && wide != term.type()) {
+    cast(lockstep::add(cast(target.sum, wide), cast(term, wide)), term.type(), into(target.sum));
+  } else if (target.is_set) {
+    lockstep::add(target.sum, term, into(target.sum));
+  }
   target.is_set = true;
 }
 
 const Tensor& Gradients::of(const std::string& name) {
   Entry& target = entry(name);
+  if (!target.sum) target.sum = empty_like(target.parameter);
   if (!target.is_set) fill(target.sum, 0);
   target.is_set = true;
   return target.sum;

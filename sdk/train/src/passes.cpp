@@ -1,6 +1,7 @@
 #include "passes.hpp"
 
 #include <array>
+#include <cmath>
 
 #include "checks.hpp"
 
@@ -28,6 +29,19 @@ void check_precision(Type precision) {
               fmt::format("precision is {}, but must be f32, f16 or bf16", to_string(precision)));
 }
 
+void check_losses(const Outputs& outputs, const Shard& shard, bool are_required) {
+  if (!outputs.losses && !are_required) return;
+  const std::int64_t rows = std::ssize(shard.samples.indices);
+  const Shape& shape = outputs.losses.shape();
+  if (!outputs.losses || outputs.losses.type() != Type::f32 ||
+      (shape != Shape{rows} && (shape.axes() > 0 || !outputs.weight)))
+    refuse("forward", "the model gave {} as the losses of {} samples, and not f32[{}]",
+           describe(outputs.losses), rows, rows);
+  if (outputs.weight && (!std::isfinite(*outputs.weight) || *outputs.weight < 0))
+    refuse("forward", "the loss has the weight {}, but that must be finite and at least 0",
+           *outputs.weight);
+}
+
 Outputs forward(const Model& model, const Shard& shard, Mode mode, std::int64_t batch,
                 Type precision) {
   const std::int64_t rows = std::ssize(shard.samples.indices);
@@ -36,10 +50,7 @@ Outputs forward(const Model& model, const Shard& shard, Mode mode, std::int64_t 
       stream_of(shard.samples.runtime(), mode).derive("batch", batch).derive("shard", shard.number),
       precision, shard.number, rows};
   Outputs outputs = model.forward(shard.batch, pass);
-  if ((outputs.losses || mode == Mode::train) &&
-      (outputs.losses.shape() != Shape{rows} || outputs.losses.type() != Type::f32))
-    refuse("forward", "the model gave {} as the losses of {} samples, and not f32[{}]",
-           describe(outputs.losses), rows, rows);
+  check_losses(outputs, shard, false);
   const Shape& predicted = outputs.predictions.shape();
   if (mode == Mode::predict && (predicted.axes() == 0 || predicted[0] != rows))
     refuse("forward",

@@ -13,6 +13,8 @@ void require_declared(const SamplerBase& sampler, std::string_view job);
 
 void check_precision(Type precision);
 
+void check_losses(const Outputs& outputs, const Shard& shard, bool are_required);
+
 // `batch` is its number since the start of training, or of this evaluation.
 [[nodiscard]] Outputs forward(const Model& model, const Shard& shard, Mode mode, std::int64_t batch,
                               Type precision);

@@ -2,7 +2,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include <lockstep/creation.hpp>
 #include <lockstep/detail/backend.hpp>
+#include <lockstep/detail/resuming.hpp>
 
 #include "checks.hpp"
 #include "training.hpp"
@@ -43,11 +45,42 @@ void add_versions(const State& state, std::vector<std::uint64_t>& versions) {
   });
 }
 
+// A checkpoint with no weight has counted samples.
+Tensor totals_in(const State& cursor) {
+  const auto& loss = cursor.at("loss").as<Tensor>();
+  const State* weight = cursor.find("weight");
+  return tensor(loss.runtime(), std::array{loss.item<double>(),
+                                           weight != nullptr ? weight->as<Tensor>().item<double>()
+                                                             : cursor.at("samples").as<double>()});
+}
+
 std::string describe(const Monitor& monitor) {
   return (monitor.better == Better::lower ? "lower " : "higher ") + monitor.metric;
 }
 
 }  // namespace
+
+void check_same_settings(const Runtime& runtime, const State& own, const State& saved) {
+  for (const auto& [name, value] : own.as<State::Map>()) {
+    const std::string earlier = saved.at(name).json();
+    if (value.json() == earlier || (name == "seed" && seeding_of(runtime).is_drawn)) continue;
+    throw Error(ErrorCode::invalid_setting,
+                fmt::format("the {} is {}, but was {}. Use that, or another folder.", name,
+                            value.json(), earlier));
+  }
+}
+
+void take_saved_seed(const Communicator& world, const State& saved) {
+  const Runtime& runtime = world.runtime();
+  const Seeding seeding = seeding_of(runtime);
+  if (!seeding.is_drawn) return;
+  const auto seed = saved.at("seed").as<std::uint64_t>();
+  reseed(runtime, seed, true, seeding.is_per_rank);
+  if (world.rank() == 0)
+    runtime.log(
+        LogLevel::info,
+        fmt::format("taking the checkpoint's seed, {}, in place of the one that was drawn", seed));
+}
 
 bool Training::resume() {
   const CheckpointOptions& saving = options.checkpoints;
@@ -57,6 +90,8 @@ bool Training::resume() {
           .load_latest();
   if (!checkpoint) return false;
   try {
+    if (checkpoint->state.find("counters") == nullptr)
+      throw Error(ErrorCode::invalid_setting, "no trainer has saved it. Use another folder.");
     restore(checkpoint->state);
   } catch (const Error& error) {
     std::throw_with_nested(
@@ -74,15 +109,7 @@ bool Training::resume() {
 }
 
 void Training::check_same_job(const State& saved) const {
-  const State own = identity_of(*this);
-  for (const auto& [name, value] : own.as<State::Map>()) {
-    const std::string earlier = saved.at("job").at(name).json();
-    if (value.json() == earlier || (name == "seed" && seeding_of(world.runtime()).is_drawn))
-      continue;
-    throw Error(ErrorCode::invalid_setting,
-                fmt::format("the {} is {}, but was {}. Use that, or another folder.", name,
-                            value.json(), earlier));
-  }
+  check_same_settings(world.runtime(), identity_of(*this), saved.at("job"));
   const auto& ranking = saved.at("best_by").as<std::string>();
   if (options.checkpoints.keep_best > 0 && !saved.at("best_scores").as<State::List>().empty() &&
       ranking != describe(options.checkpoints.monitor)) {
@@ -120,7 +147,9 @@ State Training::snapshot() {
                      {"is_evaluation_due", cursor_.is_evaluation_due},
                      {"is_stopped", cursor_.is_stopped || wishes_to_stop},
                      {"samples", cursor_.epoch_samples},
-                     {"loss", cursor_.epoch_loss},
+                     {"loss", cursor_.epoch_totals[0]},
+                     {"weight", cursor_.epoch_totals[1]},
+                     {"dataset", reader_ != nullptr ? reader_->save() : State()},
                      {"sampler", cursor_.sampler},
                      {"digest", cursor_.digest},
                      {"seconds", epoch_seconds()}};
@@ -146,15 +175,7 @@ void Training::restore(const State& saved) {
   model.load(saved.at("model_state"));
 
   const Runtime& runtime = world.runtime();
-  if (const Seeding seeding = seeding_of(runtime); seeding.is_drawn) {
-    const auto seed = saved.at("job").at("seed").as<std::uint64_t>();
-    reseed(runtime, seed, true, seeding.is_per_rank);
-    if (world.rank() == 0)
-      runtime.log(
-          LogLevel::info,
-          fmt::format("taking the checkpoint's seed, {}, in place of the one that was drawn",
-                      seed));
-  }
+  take_saved_seed(world, saved.at("job"));
   RandomPosition position = runtime.random().position();
   position.counter = saved.at("random").as<std::uint64_t>();
   runtime.random() = RandomStream(position);
@@ -176,7 +197,7 @@ void Training::restore(const State& saved) {
              .is_evaluation_due = cursor.at("is_evaluation_due").as<bool>(),
              .is_stopped = cursor.at("is_stopped").as<bool>(),
              .epoch_samples = cursor.at("samples").as<std::int64_t>(),
-             .epoch_loss = cursor.at("loss").as<Tensor>(),
+             .epoch_totals = totals_in(cursor),
              .sampler = cursor.at("sampler"),
              .digest = cursor.at("digest").as<std::uint64_t>(),
              .epoch_seconds = cursor.at("seconds").as<double>()};
@@ -185,8 +206,13 @@ void Training::restore(const State& saved) {
   for (std::size_t i = 0; i < options.validation.size() && i + 1 < samplers.size(); ++i)
     options.validation[i].data.batch_sampler(options.validation[i].mode)->load(samplers[i + 1]);
 
-  plan_again(state.epochs - (cursor_.is_in_epoch ? 0 : 1), 0);
-  const bool is_same = epoch_ && epoch_->digest() == cursor_.digest &&
+  const std::int64_t latest_epoch = state.epochs - (cursor_.is_in_epoch ? 0 : 1);
+  if (reader_ != nullptr) {
+    reader_->set_epoch(std::max<std::int64_t>(latest_epoch, 0));
+    if (const State* dataset = cursor.find("dataset")) reader_->load(*dataset);
+  }
+  plan_again(latest_epoch, 0);
+  const bool is_same = epoch_ && digest_of(*epoch_) == cursor_.digest &&
                        (!cursor_.is_in_epoch || epoch_->batches() == state.steps_per_epoch);
   epoch_.reset();
   if (!is_same)

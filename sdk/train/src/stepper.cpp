@@ -1,6 +1,6 @@
 #include "stepper.hpp"
 
-#include <algorithm>
+#include <ranges>
 
 #include <lockstep/arithmetic.hpp>
 #include <lockstep/creation.hpp>
@@ -12,23 +12,26 @@
 
 namespace lockstep::detail {
 
-Stepper::Stepper(Communicator world, const Model& model, const Optimizers& given,
+Stepper::Stepper(std::shared_ptr<Ballot> ballot, Model& model, const Optimizers& given,
                  const TrainOptions& options, std::int64_t batch)
     : parameters(model.parameters()),
       scaler(options.scaler.value_or(ScalerOptions{.enabled = options.precision == Type::f16})),
-      world_(std::move(world)),
+      world_(ballot->world()),
+      ballot_(std::move(ballot)),
       model_(model),
-      shards_(options.shards),
-      held_(world_.shards_held(shards_)),
+      autograd_(dynamic_cast<AutogradModel*>(&model)),
       precision_(options.precision),
       accumulate_(options.accumulate),
-      nominal_batch_(batch) {
+      nominal_weight_(static_cast<double>(options.accumulate) * static_cast<double>(batch)) {
+  std::ignore = world_.shards_held(options.shards);
   for (Optimizer& optimizer : given) optimizers.push_back(&optimizer);
   assign_parameters();
-  for (std::int64_t shard = held_.begin; shard < held_.end; ++shard) {
-    terms_.emplace_back(parameters);
-    losses_.push_back(empty(world_.runtime(), {}));
-  }
+  if (autograd_ != nullptr) return;
+  std::vector<ParameterLayout> layout;  // Layers are mostly named in the order of the forward pass.
+  for (const auto& [name, optimizer] : owners_ | std::views::reverse)
+    layout.push_back({name, parameters.at(name).shape(), parameters.at(name).type()});
+  engine_ = &own_engine_.emplace(ballot_, std::move(layout),
+                                 StepEngine::Options{.shards = options.shards});
 }
 
 void Stepper::assign_parameters() {
@@ -48,10 +51,16 @@ void Stepper::assign_parameters() {
 void Stepper::begin(const GlobalBatch& batch, std::int64_t step) {
   step_ = step;
   samples_ = batch.size;
-  for (std::int64_t i = 0; i < held_.size(); ++i) {
-    terms_[i].clear();
-    if (std::ranges::count(batch.shards, held_.begin + i, &Shard::number) == 0) fill(losses_[i], 0);
+  if (autograd_ != nullptr) {
+    engine_ = nullptr;  // The model may drop it.
+    engine_ =
+        &autograd_->begin_sum(ballot_, batch.shards.empty() ? -1 : batch.shards.back().number);
+  } else {
+    engine_->begin();
   }
+  // The weight of an update is not known yet. prepare_update corrects the guess.
+  if (pending_steps_ == 0)
+    divisor_ = engine_->divisor(accumulate_ == 1 ? static_cast<double>(samples_) : nominal_weight_);
 }
 
 Outputs Stepper::forward(const Shard& shard) const {
@@ -59,62 +68,123 @@ Outputs Stepper::forward(const Shard& shard) const {
   return detail::forward(model_, shard, Mode::train, step_, precision_);
 }
 
-void Stepper::backward(const Shard& shard, const Outputs& outputs) {
-  const TracedPhase phase(world_.runtime(), "backward");
-  // How many samples an accumulation will have is not known yet. prepare_update corrects the guess.
-  const double expected =
-      accumulate_ == 1 ? static_cast<double>(samples_)
-                       : static_cast<double>(accumulate_) * static_cast<double>(nominal_batch_);
-  lockstep::sum(outputs.losses, into(losses_.at(shard.number - held_.begin)));
-  model_.backward(outputs, scaler.scale() / expected, terms_.at(shard.number - held_.begin));
+// The model writes straight into the partial sum, unless the types differ.
+Gradients& Stepper::terms_in(int partial) {
+  const auto [entry, is_new] = terms_.try_emplace(partial, parameters);
+  if (!is_new) return entry->second;
+  for (auto& [name, term] : entry->second.entries_) term.is_trained = owners_.contains(name);
+  for (std::size_t i = 0; const ParameterLayout& parameter : engine_->parameters()) {
+    const Tensor& place = engine_->gradient(partial, i++);
+    if (place.type() == parameter.type) entry->second.entry(parameter.name).sum = place;
+  }
+  return entry->second;
 }
 
-Tensor Stepper::sum() {
-  const TracedPhase phase(world_.runtime(), "sum");
-  std::vector<Tensor> held(terms_.size());
-  for (const auto& [name, optimizer] : owners_) {
-    for (std::size_t i = 0; i < held.size(); ++i) held[i] = terms_[i].of(name);
-    gradients[name] = world_.shard_sum(held, shards_, into(held.front()));
+void Stepper::backward(const Shard& shard, const Outputs& outputs) {
+  const TracedPhase phase(world_.runtime(), "backward");
+  const double factor = scaler.scale() / divisor_;
+  if (autograd_ != nullptr) return autograd_->add_shard(outputs, factor);
+
+  check_losses(outputs, shard, true);
+  const auto count = static_cast<double>(outputs.losses.elements());
+  const double weight = outputs.weight.value_or(count);
+  if (outputs.weight) engine_->note_weight();
+  if (weight == 0) return;
+  const int partial = engine_->open(shard.number).partial;
+  const Tensor& totals = engine_->totals(partial);
+  const Tensor loss = totals[0];
+  lockstep::sum(loss.type() == Type::f32 ? outputs.losses : cast(outputs.losses, loss.type()),
+                into(loss));
+  if (weight != count) scale(loss, weight / count, into(loss));
+  fill(totals[1], weight);
+
+  Gradients& terms = terms_in(partial);
+  terms.clear();
+  model_.backward(outputs, factor * (weight / count), terms);
+  for (std::size_t i = 0; const ParameterLayout& parameter : engine_->parameters()) {
+    const Tensor& term = terms.of(parameter.name);
+    const Tensor& place = engine_->gradient(partial, i++);
+    if (place.type() != term.type()) cast(term, place.type(), into(place));
   }
-  return world_.shard_sum(losses_, shards_);
+}
+
+Requests Stepper::sum(const Requests& own) {
+  const TracedPhase phase(world_.runtime(), "sum");
+  const Requests all = engine_->finish(own);
+  gradients.clear();
+  for (std::size_t i = 0; const ParameterLayout& parameter : engine_->parameters())
+    gradients.emplace(parameter.name, engine_->gradient(engine_->result(), i++));
+  return all;
+}
+
+Tensor Stepper::weight_since_update() const {
+  if (!pending_weight_ && !engine_->is_weighted()) return {};
+  const Tensor earlier =
+      pending_weight_
+          ? pending_weight_
+          : tensor(world_.runtime(), std::array{static_cast<double>(pending_samples_)}, {});
+  return add(earlier, cast(totals()[1], Type::f64));
 }
 
 void Stepper::accumulate() {
   for (const auto& [name, gradient] : gradients) {
     Tensor& total = accumulator_[name];
-    if (pending_steps_ > 0) {
-      add(total, gradient, into(total));
-    } else {
-      total = copy(gradient, total ? into(total) : Into());
-    }
+    total = total ? add(total, gradient, into(total)) : copy(gradient);
   }
+  pending_weight_ = weight_since_update();
   ++pending_steps_;
   pending_samples_ += samples_;
 }
 
 bool Stepper::prepare_update() {
-  const double correction = accumulate_ == 1 ? 1
-                                             : static_cast<double>(accumulate_) *
-                                                   static_cast<double>(nominal_batch_) /
-                                                   static_cast<double>(pending_samples_ + samples_);
-  for (const auto& [name, gradient] : gradients) {
-    if (pending_steps_ > 0) add(accumulator_.at(name), gradient, into(gradient));
-    if (correction != 1) scale(gradient, correction, into(gradient));
+  for (const auto& [name, total] : accumulator_) {
+    if (const auto found = gradients.find(name); found != gradients.end())
+      add(total, found->second, into(found->second));
+  }
+  if (const Tensor weight = weight_since_update()) {
+    engine_->normalize(divisor_, weight);
+  } else {
+    engine_->normalize(divisor_, static_cast<double>(pending_samples_ + samples_));
   }
   is_finite_ = scaler.unscale(gradients);
+  for (auto& [name, gradient] : gradients) {
+    if (const Type own = parameters.at(name).type(); own != gradient.type())
+      gradient = cast(gradient, own);
+  }
+  if (autograd_ != nullptr) autograd_->set_gradients(gradients);
   return is_finite_;
 }
 
 void Stepper::update() {
-  for (const auto& [name, optimizer] : owners_) {
-    if (is_finite_) optimizer->step(name, parameters.at(name), gradients.at(name));
+  if (is_finite_ && autograd_ != nullptr) {
+    autograd_->update();
+  } else if (is_finite_) {
+    for (const auto& [name, optimizer] : owners_)
+      optimizer->step(name, parameters.at(name), gradients.at(name));
   }
   scaler.update(is_finite_);
+  accumulator_.clear();
+  pending_weight_ = {};
   pending_steps_ = pending_samples_ = 0;
+}
+
+// The next backward pass overwrites Lockstep's own, so there is nothing to clear.
+void Stepper::drop_gradients() {
+  if (autograd_ != nullptr) autograd_->set_gradients({});
 }
 
 void Stepper::wait() const {
   for (const auto& [name, gradient] : gradients) gradient.wait();
+}
+
+Parameters Stepper::trained() const {
+  Parameters some;
+  for (const auto& [name, gradient] : gradients) some.emplace(name, parameters.at(name));
+  return some;
+}
+
+Parameters Stepper::renamed(const Parameters& saved) const {
+  return autograd_ != nullptr ? autograd_->renamed(saved) : saved;
 }
 
 State Stepper::save() const {
@@ -123,7 +193,9 @@ State Stepper::save() const {
               {"accumulated",
                {{"steps", pending_steps_},
                 {"samples", pending_samples_},
-                {"gradients", pending_steps_ > 0 ? accumulator_ : Parameters()}}}};
+                {"weight", pending_weight_},
+                {"divisor", divisor_},
+                {"gradients", accumulator_}}}};
   for (const Optimizer* optimizer : optimizers) saved["optimizers"].push_back(optimizer->save());
   return saved;
 }
@@ -134,7 +206,7 @@ void Stepper::load(const State& saved) {
     throw Error(ErrorCode::invalid_setting,
                 fmt::format("the job has {} optimisers, but the checkpoint has {}",
                             optimizers.size(), states.size()));
-  const Parameters values = tensors_in(saved.at("model"));
+  const Parameters values = renamed(tensors_in(saved.at("model")));
   check_fit(parameters, values);
   for (std::size_t i = 0; i < states.size(); ++i) optimizers[i]->load(states[i]);
   assign(parameters, values);
@@ -143,15 +215,16 @@ void Stepper::load(const State& saved) {
   const State& accumulated = saved.at("accumulated");
   pending_steps_ = accumulated.at("steps").as<std::int64_t>();
   pending_samples_ = accumulated.at("samples").as<std::int64_t>();
-  accumulator_ = tensors_in(accumulated.at("gradients"));
-  if (pending_steps_ == 0) return;
+  if (const State* weight = accumulated.find("weight"); weight != nullptr && !weight->is_null())
+    pending_weight_ = weight->as<Tensor>();
+  const State* divisor = accumulated.find("divisor");
+  divisor_ = divisor != nullptr ? divisor->as<double>() : nominal_weight_;
 
-  // The job may have changed which parameters it trains, or whether it scales its loss.
+  // The job may have changed whether it scales its loss.
   const double change = scaler.scale() / saved.at("scaler").at("scale").as<double>();
-  for (const auto& [name, optimizer] : owners_) {
-    Tensor& total = accumulator_[name];
-    if (!total)
-      total = zeros(world_.runtime(), parameters.at(name).shape(), parameters.at(name).type());
+  accumulator_ = renamed(tensors_in(accumulated.at("gradients")));
+  for (auto& [name, total] : accumulator_) {
+    total = cast(total, summed_as(total.type()));
     if (change != 1) scale(total, change, into(total));
   }
 }

@@ -3,21 +3,25 @@
 // Until accumulate() or update(), a step changes nothing that a checkpoint holds.
 #pragma once
 
+#include <lockstep/detail/autograd_model.hpp>
 #include <lockstep/trainer.hpp>
 
 namespace lockstep::detail {
 
 class Stepper {
  public:
-  Stepper(Communicator world, const Model& model, const Optimizers& given,
+  Stepper(std::shared_ptr<Ballot> ballot, Model& model, const Optimizers& given,
           const TrainOptions& options, std::int64_t batch);
 
   void begin(const GlobalBatch& batch, std::int64_t step);
   [[nodiscard]] Outputs forward(const Shard& shard) const;
   void backward(const Shard& shard, const Outputs& outputs);
 
-  // Sums over all shards. Returns the sum of the losses.
-  [[nodiscard]] Tensor sum();
+  // Sums over all shards, and returns what any rank has asked.
+  [[nodiscard]] Requests sum(const Requests& own);
+
+  // From then until the next begin: Σ weight · loss, and Σ weight.
+  [[nodiscard]] const Tensor& totals() const { return engine_->totals(engine_->result()); }
 
   [[nodiscard]] bool is_update_due() const { return pending_steps_ + 1 >= accumulate_; }
   void accumulate();
@@ -27,9 +31,16 @@ class Stepper {
 
   // After an overflow, this changes only the scaler.
   void update();
+  void drop_gradients();
 
   // Throws what has gone wrong in computing the gradients.
   void wait() const;
+
+  // Those that the latest step has trained.
+  [[nodiscard]] Parameters trained() const;
+
+  // Saved parameters, under the model's names.
+  [[nodiscard]] Parameters renamed(const Parameters& saved) const;
 
   [[nodiscard]] State save() const;
   void load(const State& saved);
@@ -37,32 +48,36 @@ class Stepper {
   const Parameters parameters;
   std::vector<Optimizer*> optimizers;
   GradientScaler scaler;
-  Parameters gradients;  // Of the parameters that have an optimiser.
+  Parameters gradients;  // Of the parameters that are trained.
 
  private:
   void assign_parameters();
+  [[nodiscard]] Gradients& terms_in(int partial);
+  [[nodiscard]] Tensor weight_since_update() const;
 
   const Communicator world_;
+  const std::shared_ptr<Ballot> ballot_;
   const Model& model_;
-  const int shards_;
-  const Range held_;
+  AutogradModel* const autograd_;  // The same model, or null.
   const Type precision_;
   const std::int64_t accumulate_;
-  const std::int64_t nominal_batch_;
+  const double nominal_weight_;  // Of an update.
   std::map<std::string, Optimizer*> owners_;
 
-  // One for each shard held.
-  std::vector<Gradients> terms_;
-  std::vector<Tensor> losses_;
+  std::optional<StepEngine> own_engine_;  // Unless the model brings one.
+  StepEngine* engine_ = nullptr;
+  std::map<int, Gradients> terms_;  // By partial sum.
 
   std::int64_t step_ = 0;
   std::int64_t samples_ = 0;
+  double divisor_ = 1;
   bool is_finite_ = true;
 
   // What earlier batches have left for the next update.
   Parameters accumulator_;
   std::int64_t pending_steps_ = 0;
   std::int64_t pending_samples_ = 0;
+  Tensor pending_weight_;  // f64. Null while it is the number of samples.
 };
 
 }  // namespace lockstep::detail

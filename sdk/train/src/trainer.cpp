@@ -115,7 +115,12 @@ const Parameters& Trainer::gradients() {
   return training_->stepper.gradients;
 }
 
+void detail::meet(Trainer& trainer, std::string_view call) {
+  trainer.training_->ballot->meet(call);
+}
+
 Evaluation Trainer::evaluate(const Evaluator& evaluator) {
+  detail::meet(*this, "evaluate");
   Evaluation result = training_->evaluate(evaluator);
   for (const auto& [name, value] : result.metrics) training_->state.metrics[name] = value;
   return result;
@@ -123,19 +128,28 @@ Evaluation Trainer::evaluate(const Evaluator& evaluator) {
 
 void Trainer::save_model(const std::filesystem::path& path) {
   training_->dispatcher.emit(TrainEvent::save_model);
+  // The file is written first, so that a rank 0 which is here alone does not lose the model.
+  std::exception_ptr failure;
+  try {
+    if (world().rank() == 0) save_safetensors(path, training_->stepper.parameters);
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  detail::meet(*this, "save_model");
   std::ignore = detail::on_rank_zero(world(), [&] {
-    save_safetensors(path, training_->stepper.parameters);
+    if (failure) std::rethrow_exception(failure);
     return State();
   });
 }
 
 void Trainer::load_model(const std::filesystem::path& path) {
+  detail::meet(*this, "load_model");
   load_model(detail::tensors_in(detail::on_rank_zero(
       world(), [&] { return State(load_safetensors(world().runtime(), path)); })));
 }
 
 void Trainer::load_model(const Parameters& values) {
-  assign(training_->stepper.parameters, values);
+  assign(training_->stepper.parameters, training_->stepper.renamed(values));
   training_->dispatcher.emit(TrainEvent::load_model);
 }
 

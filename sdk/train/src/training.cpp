@@ -18,14 +18,15 @@ using enum TrainEvent;
 Training::Training(Trainer& trainer, Communicator given_world, Model& given_model,
                    const Optimizers& optimizers, DataLoader given_data, TrainOptions given_options)
     : world(std::move(given_world)),
+      ballot(std::make_shared<Ballot>(world, Ballot::Order::with_collectives)),
       model(given_model),
       data(std::move(given_data)),
       options(std::move(given_options)),
-      stepper(world, model, optimizers, options, data.options().batch),
+      stepper(ballot, model, optimizers, options, data.options().batch),
       dispatcher(trainer),
       sampler_(data.batch_sampler(Mode::train)),
-      ballot_(world) {
-  cursor_.epoch_loss = zeros(world.runtime(), {}, Type::f64);
+      reader_(dynamic_cast<const ReadingAhead*>(&data.dataset())) {
+  cursor_.epoch_totals = zeros(world.runtime(), {2}, Type::f64);
   const LoaderOptions& loader = data.options();
   const std::int64_t samples = data.dataset().size();
   if (!loader.batch_sampler)
@@ -138,8 +139,9 @@ void Training::run_stages() {
 void Training::open_epoch() {
   state.steps_in_epoch = cursor_.epoch_samples = 0;
   cursor_.epoch_seconds = 0;
-  cursor_.epoch_loss = zeros(world.runtime(), {}, Type::f64);
+  cursor_.epoch_totals = zeros(world.runtime(), {2}, Type::f64);
   cursor_.is_in_epoch = true;
+  if (reader_ != nullptr) reader_->set_epoch(state.epochs);
   dispatcher.emit(train_epoch_begin);
   cursor_.sampler = sampler_->save().to(world.runtime());
   clock_start_ = Clock::now();
@@ -147,7 +149,7 @@ void Training::open_epoch() {
       world, data,
       EpochOptions{state.epochs, options.shards, Mode::train, 0, options.most_steps - state.steps});
   state.steps_per_epoch = epoch.batches();
-  cursor_.digest = epoch.digest();
+  cursor_.digest = digest_of(epoch);
 }
 
 bool Training::run_batch() {
@@ -161,11 +163,11 @@ bool Training::run_batch() {
 
   dispatcher.emit(train_batch_begin, {.batch = &*batch});
   compute_gradients(*batch);
-  const Tensor loss = stepper.sum();
-  const Tensor earlier =
-      std::exchange(state.loss, scale(loss, 1 / static_cast<double>(batch->size)));
+  if (const Requests all = stepper.sum(own_requests()); !all.vote) agreed_ = all;
+  const Tensor totals = cast(stepper.totals(), Type::f64);
+  const Tensor earlier = std::exchange(state.loss, cast(divide(totals[0], totals[1]), Type::f32));
   dispatcher.emit(after_backward);
-  if (options.checkpoints.on_exception) loss.wait();
+  if (options.checkpoints.on_exception) totals.wait();
   if (stepper.is_update_due()) {
     update_parameters();
   } else {
@@ -173,7 +175,7 @@ bool Training::run_batch() {
     stepper.accumulate();
   }
   model.end_step();
-  add(cursor_.epoch_loss, cast(loss, Type::f64), into(cursor_.epoch_loss));
+  add(cursor_.epoch_totals, totals, into(cursor_.epoch_totals));
   ++state.steps;
   ++state.steps_in_epoch;
   state.samples += batch->size;
@@ -214,7 +216,8 @@ void Training::update_parameters() {
   ++(state.has_overflowed ? state.skipped_updates : state.updates);
   dispatcher.emit(after_optimizers_step, parts);
   dispatcher.emit(before_zero_grad, parts);
-  has_gradients = false;  // The next backward pass overwrites them, so there is nothing to clear.
+  has_gradients = false;
+  stepper.drop_gradients();
   dispatcher.emit(after_zero_grad, parts);
 }
 
@@ -231,10 +234,10 @@ double Training::epoch_seconds() const {
 
 void Training::end_epoch() {
   epoch_.reset();
-  const double loss =
-      cursor_.epoch_loss.item<double>() / static_cast<double>(cursor_.epoch_samples);
+  const auto totals = cursor_.epoch_totals.to_vector<double>();
+  const double loss = totals[0] / totals[1];
   stop_clock();
-  check_same_on_all_ranks(world, stepper.parameters);
+  check_same_on_all_ranks(world, stepper.trained());
   state.epoch_seconds.push_back(cursor_.epoch_seconds);
   state.metrics["train_loss"] = loss;
   if (state.steps_in_epoch == state.steps_per_epoch) ++state.epochs;
@@ -276,16 +279,26 @@ bool Training::evaluate_if_due() {
 
 void Training::end_stage() {
   const bool has_evaluated = evaluate_if_due();
+  if (has_evaluated) agreed_.reset();
   confer();
   checkpoint_if_due(has_evaluated);
 }
 
+Requests Training::own_requests() const {
+  return {.stop = wishes_to_stop,
+          .suspend = store_ && (wishes_to_suspend || StopSignals::latest() != 0),
+          .vote = dispatcher.may_ask_late()};
+}
+
 void Training::confer() {
   const TracedPhase phase(world.runtime(), "confer");
-  const bool suspends = store_ && (wishes_to_suspend || StopSignals::latest() != 0);
-  const int granted = ballot_.poll(wishes_to_stop ? kStop : suspends ? kSuspend : kGoOn);
-  if (granted == kStop) cursor_.is_stopped = true;
-  is_suspended_ = granted == kSuspend && !is_over();
+  Requests all = agreed_.value_or(own_requests());
+  if (!std::exchange(agreed_, std::nullopt)) {
+    const auto votes = ballot->poll({all.stop, all.suspend});
+    all = {.stop = votes[0] != 0, .suspend = votes[1] != 0};
+  }
+  if (all.stop) cursor_.is_stopped = true;
+  is_suspended_ = all.suspend && !is_over();
 }
 
 void Training::handle_failure() noexcept {
@@ -302,10 +315,7 @@ void Training::handle_failure() noexcept {
   };
   attempt("cannot save a checkpoint after the failure", [&] { save_after_failure(); });
   // The peers may be waiting for this rank, and a listener's collective could never be matched.
-  if (world.size() > 1) {
-    world.abort(as_error(error).what());
-    ballot_.abort(as_error(error).what());
-  }
+  if (world.size() > 1) ballot->abort(as_error(error).what());
   attempt("after the failure", [&] { dispatcher.emit_to_all(exception, {.error = &error}); });
   if (!has_ended) attempt("after the failure", [&] { dispatcher.emit_to_all(train_end); });
   epoch_.reset();

@@ -18,8 +18,6 @@ namespace lockstep::detail {
 
 class Training {
  public:
-  enum Wish : int { kGoOn, kSuspend, kStop };
-
   Training(Trainer& trainer, Communicator given_world, Model& given_model,
            const Optimizers& optimizers, DataLoader given_data, TrainOptions given_options);
 
@@ -28,6 +26,7 @@ class Training {
                                     std::int64_t most_batches = kNoLimit) const;
 
   const Communicator world;
+  const std::shared_ptr<Ballot> ballot;
   Model& model;
   const DataLoader data;
   const TrainOptions options;
@@ -49,8 +48,8 @@ class Training {
     bool is_evaluation_due = false;
     bool is_stopped = false;
     std::int64_t epoch_samples = 0;
-    Tensor epoch_loss;  // f64: the sum so far.
-    State sampler;      // As it was before the latest epoch was planned.
+    Tensor epoch_totals;  // f64: Σ weight · loss, and Σ weight.
+    State sampler;        // As it was before the latest epoch was planned.
     std::uint64_t digest = 0;
     double epoch_seconds = 0;
   };
@@ -66,6 +65,7 @@ class Training {
   void announce_stage();
   [[nodiscard]] bool evaluate_if_due();
   void end_stage();
+  [[nodiscard]] Requests own_requests() const;
   void confer();
   void handle_failure() noexcept;
   void stop_clock();
@@ -85,7 +85,8 @@ class Training {
   void save_after_failure();
 
   const std::shared_ptr<BatchSampler> sampler_;
-  Ballot ballot_;
+  const ReadingAhead* const reader_;  // The dataset, or null.
+  std::optional<Requests> agreed_;    // With the latest sum, unless more may have been asked since.
   Cursor cursor_;
   std::optional<Epoch> epoch_;
   std::optional<Clock::time_point> clock_start_;

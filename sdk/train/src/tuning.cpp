@@ -9,6 +9,7 @@
 #include <lockstep/tuning.hpp>
 
 #include "checks.hpp"
+#include "dispatcher.hpp"
 
 namespace lockstep {
 namespace {
@@ -54,7 +55,7 @@ class RateSchedule final : public Callback {
   State::List first_rates_;
 };
 
-class Clipping final : public Callback {
+class Clipping final : public detail::PassiveCallback {
  public:
   Clipping(const char* name, double limit, void (*clip)(const Parameters&, double))
       : name_(name), limit_(limit), clip_(clip) {

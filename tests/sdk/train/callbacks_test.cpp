@@ -131,7 +131,7 @@ TEST_F(Callbacks, GetWhatComesWithTheirEventAndChangeNoBit) {
     seen += std::to_string(info.evaluation().samples);
   });
   trainer.fit();
-  EXPECT_EQ(seen, "20 in 4 f32[5], 3 in 3 f32[1], 23");
+  EXPECT_EQ(seen, "20 in 4 f32[5], 3 in 1 f32[3], 23");
   EXPECT_EQ(weights(), unwatched.weights());
 }
 

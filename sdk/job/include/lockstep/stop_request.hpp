@@ -13,14 +13,15 @@ namespace lockstep {
 //   if (stop.is_agreed()) { save(); env.close(); return kStoppedStatus; }
 class StopRequest {
  public:
-  explicit StopRequest(Communicator world) : ballot_(std::move(world)) {}
+  explicit StopRequest(Communicator world)
+      : ballot_(std::move(world), detail::Ballot::Order::apart) {}
 
   // Any thread may call this.
   void request() noexcept { is_requested_ = true; }
 
   // All ranks call this together. True on all of them once any has had a request.
   [[nodiscard]] bool is_agreed() {
-    return ballot_.poll(is_requested_ || detail::StopSignals::latest() != 0 ? 1 : 0) > 0;
+    return ballot_.poll({is_requested_ || detail::StopSignals::latest() != 0})[0] != 0;
   }
 
  private:

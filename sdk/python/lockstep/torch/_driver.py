@@ -1,26 +1,29 @@
 """Takes a torch.nn.Module through the trainer's steps."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 
 from lockstep import _core
 from lockstep._batches import Step, inputs_and_targets
 from lockstep._callbacks import Callback
-from lockstep._core import Gradients, Mode, Tensor, Type
+from lockstep._core import Mode, Tensor, Type
 from lockstep._errors import wrong_argument
-from lockstep._models import Outputs, Parts, SteppingDriver
+from lockstep._models import OutputParts, Outputs, SteppingDriver
 from lockstep._seeding import reseed
 from lockstep._states import decode, encode
-from lockstep._tensors import tensor
-from lockstep.torch._exchange import env_device, on_device, share, view_like
+from lockstep.torch import _modes
+from lockstep.torch._determinism import begin_shard, explaining_kernels, make_deterministic
+from lockstep.torch._exchange import TorchBatches, lend, share, take_back, view_like
+from lockstep.torch._gradients import GradientSum, GradientSums, weight_from
+from lockstep.torch._halves import HalvesCheck
 from lockstep.torch._memory import ModuleMemory
+from lockstep.torch._names import Rename, renaming, unwrapped
 from lockstep.torch._optimizer import Stepping, TorchOptimizer
+from lockstep.torch._weights import WeightFinder
 
 if TYPE_CHECKING:
     from lockstep._trainer import Trainer
@@ -32,53 +35,43 @@ _AUTOCAST = {Type.f16: torch.float16, Type.bf16: torch.bfloat16}
 class TorchModel:
     """A module whose `forward` gives predictions, and `loss(predictions, targets)` for those.
 
-    A module that computes its own loss needs no such wrapper.
+    That gives a tensor, or a dict with "loss" and "weight". A module that computes its own loss
+    needs no such wrapper.
     """
 
     module: torch.nn.Module
-    loss: Callable[[Any, Any], torch.Tensor] | None = None
+    loss: Callable[[Any, Any], torch.Tensor | dict[str, Any]] | None = None
 
 
-def _make_deterministic(device: torch.device) -> None:
-    torch.set_num_threads(1)
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.backends.cudnn.benchmark = False
-    if not torch.are_deterministic_algorithms_enabled():
-        torch.use_deterministic_algorithms(True)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
+class TorchDriver(TorchBatches, SteppingDriver):
+    """C++ also calls begin_sum, add_shard, set_gradients, update and renamed."""
 
+    bridge = _core.AutogradBridge
 
-@contextmanager
-def _evaluating(module: torch.nn.Module) -> Iterator[None]:
-    """Afterwards each part has its own mode again, so that one which is frozen stays so."""
-    modes = [(part, part.training) for part in module.modules()]
-    module.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for part, is_training in modes:
-            part.training = is_training
-
-
-class TorchDriver(SteppingDriver):
     def __init__(self, model: TorchModel, match_names: bool) -> None:
-        self._device = env_device()
-        _make_deterministic(self._device)
+        TorchBatches.__init__(self)
+        make_deterministic(self.device)
+        _modes.quieten_wrappers(model.module)
         self._loss = model.loss
-        self.memory = memory = ModuleMemory(model.module.to(self._device))
-        stored = {n: shared for n, shared in memory.shared.items() if n not in memory.transient}
-        super().__init__(model.module, stored, match_names)
+        self.memory = memory = ModuleMemory(model.module.to(self.device))
+        self._stored = {n: x for n, x in memory.shared.items() if n not in memory.transient}
+        SteppingDriver.__init__(self, model.module, self._stored, match_names)
         self.steppers: list[Stepping] = []
         self._version = self._passes = 0
-        self._of_shard_zero: dict[str, torch.Tensor] | None = None
-        # For each parameter: whether any shard has given it a gradient since the last update.
-        self._has_gradient = np.zeros(len(memory.parameters), np.uint8)
-        self._have_ranks_compared = False
+        self._precision = Type.f32
+        self._halves: HalvesCheck | None = None
+        self._rename: Rename = str
+        self._freezing: _modes.Freezing | None = None
+        self._saved_freezing: dict[str, dict[str, bool]] = {}
 
-    def deliver(self, batch: Any) -> Any:
-        return on_device(batch, self._device)
+        # Whether the host waits for Lockstep's work, or else PyTorch's stream does. Lending counts
+        # as a change, after which a trainer could save nothing on an exception.
+        self._host_waits = self.device.type == "cpu"
+        self._shards = 1
+        self._sums = GradientSums(1)
+        self._sum: GradientSum | None = None  # Until its parameters have joined _with_gradients.
+        self._with_gradients: set[str] = set()  # On any shard, since the last update.
+        self._gradients: list[Tensor] = []
 
     def adopt(self, optimizer: Any) -> _core.Optimizer:
         if isinstance(optimizer, torch.optim.Optimizer):
@@ -93,25 +86,48 @@ class TorchDriver(SteppingDriver):
     def callbacks(self) -> list[Any]:
         return [_Adapter(self)]
 
+    def before_fit(self, options: _core.TrainOptions) -> Callable[["Trainer"], None]:
+        self._shards, self._sums = options.shards, GradientSums(options.shards)
+        self._precision = options.precision
+        self._halves = HalvesCheck() if options.shards > 1 else None
+        self._host_waits |= bool(options.checkpoints._values["on_exception"])
+        _modes.turn_training_on(self.model)
+        return self._after_train_begin
+
+    def _after_train_begin(self, trainer: "Trainer") -> None:
+        """A callback that freezes a part at train_begin does so in a job that resumes, too."""
+        self._freezing = _modes.Freezing(self.model)
+        self._freezing.redo(self._saved_freezing, self._rename)
+        _modes.check_batch_norms(self.model, self._shards)
+
+    def _all_shared(self) -> list[Tensor]:
+        return [*self.memory.shared.values(), *self._gradients]
+
+    def _wait_for_lockstep(self) -> None:
+        _core.env.wait() if self._host_waits else lend(self._all_shared())
+
+    def _finish_with(self, tensors: list[Tensor]) -> None:
+        if not self._host_waits:
+            take_back(tensors)
+        elif self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
     def hand_over(self) -> None:
-        _core.env.wait()
+        self._wait_for_lockstep()
         self._version = self.memory.version()
 
     def take_back(self) -> None:
-        if self.memory.version() != self._version:
-            self.memory.claim()
-        self._finish_device_work()
+        if self._host_waits and self.memory.version() != self._version:
+            lend(self._all_shared())  # So that Lockstep knows of the change.
+        self._finish_with(self._all_shared())
 
     def settle(self) -> None:
         self.memory.settle()
-        self._finish_device_work()
-
-    def _finish_device_work(self) -> None:
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
+        self._finish_with(self._all_shared())
 
     def fallback(self, mode: Mode) -> Callable[[Any], Any]:
-        call, loss = Step(self.model, self.model.forward, self.match_names), self._loss
+        call = Step(self.model, unwrapped(self.model).forward, self.match_names)
+        loss = self._loss
         if loss is None:
             return call
 
@@ -122,24 +138,48 @@ class TorchDriver(SteppingDriver):
                     'for a `loss`, samples must be (inputs, targets), or dicts with "targets"'
                 )
             predictions = call(inputs)
-            return Outputs(
-                None if mode is Mode.predict else loss(predictions, targets), predictions
-            )
+            if mode is Mode.predict:
+                return Outputs(None, predictions)
+            with WeightFinder() as finder:
+                result = loss(predictions, targets)
+            if isinstance(result, dict):
+                return Outputs(result.get("loss"), predictions, weight=result.get("weight"))
+            return Outputs(result, predictions, weight=finder.weight_of(result))
 
         return with_loss
 
-    def forward(self, batch: Any, current: _core.Pass) -> Parts:
-        _core.env.wait()
-        trains = current.mode is Mode.train
-        narrow = _AUTOCAST.get(current.precision)
-        self._passes += 1
-        is_thorough = self._passes.bit_count() == 1  # So that its cost fades.
-        before = self.memory.fingerprints(is_thorough)
+    def call_step(self, batch: Any, mode: Mode) -> Outputs:
+        if mode is Mode.predict or (self._loss and not hasattr(self.model, f"{mode.name}_step")):
+            return super().call_step(batch, mode)
+        with WeightFinder() as finder:
+            outputs = super().call_step(batch, mode)
+        if outputs.weight is None:
+            outputs.weight = finder.weight_of(outputs.losses)
+        return outputs
+
+    @contextmanager
+    def _running(self, mode: Mode, precision: Type) -> Iterator[None]:
+        narrow = _AUTOCAST.get(precision)
         with (
-            torch.enable_grad() if trains else _evaluating(self.model),
-            torch.autocast(self._device.type, narrow, enabled=narrow is not None),
-            self.memory.buffers_replaced() as buffers,
+            torch.enable_grad() if mode is Mode.train else _modes.evaluating([self.model]),
+            torch.autocast(self.device.type, narrow, enabled=narrow is not None),
+            explaining_kernels(),
         ):
+            yield
+
+    def forward(self, batch: Any, current: _core.Pass) -> OutputParts:
+        self._wait_for_lockstep()
+        trains, buffers = current.mode is Mode.train, self.memory.buffers
+        batch = self.deliver(batch)
+        if trains and self._halves:
+            self._halves.keep(batch, current.samples)
+        self._passes += 1
+        # Ever more rarely, so that its cost fades. A GPU would make the host wait.
+        is_thorough = self._passes.bit_count() == 1 if self._host_waits else self._passes == 1
+        before = self.memory.fingerprints(is_thorough)
+        copies = buffers.copies()
+        begin_shard(self.device)
+        with self._running(current.mode, current.precision), buffers.replaced_by(copies) as left:
             parts = super().forward(batch, current)
         for name, after in self.memory.fingerprints(is_thorough).items():
             if after != before[name]:
@@ -147,12 +187,18 @@ class TorchDriver(SteppingDriver):
                     f'the forward pass has changed the parameter "{name}", so the bits would '
                     "depend on the ranks. Make it a buffer, or change it at after_optimizers_step."
                 )
-        parts[0]._buffers = buffers
+        parts[0]._buffers = copies, left
         if trains and current.shard == 0:
-            self._of_shard_zero = {name: values.clone() for name, values in buffers.items()}
+            buffers.note(left)
         return parts
 
-    def losses_of(self, outputs: Outputs) -> Tensor:
+    def parts_of_outputs(self, outputs: Outputs) -> OutputParts:
+        if outputs._pass.mode is not Mode.train:
+            return super().parts_of_outputs(outputs)
+        self._checked_losses(outputs)
+        return outputs, None, None, None
+
+    def _checked_losses(self, outputs: Outputs) -> torch.Tensor:
         losses, samples = outputs.losses, outputs._pass.samples
         if not isinstance(losses, torch.Tensor) or losses.shape not in ((), (samples,)):
             found = list(losses.shape) if hasattr(losses, "shape") else type(losses).__name__
@@ -160,72 +206,112 @@ class TorchDriver(SteppingDriver):
                 f"the loss of {samples} samples must be their mean or have one value for each, "
                 f"but is {found}. If those are predictions, use TorchModel(module, loss)."
             )
-        return share(losses.detach().float().expand(samples).clone())
+        return losses
 
-    def backward(self, outputs: Outputs, factor: float, gradients: Gradients) -> None:
-        losses, parameters = outputs.losses, self.memory.parameters
-        weight = factor * (outputs._pass.samples if losses.ndim == 0 else 1)
-        reseed(outputs._pass.random.derive("backward"))
-        self.drop_gradients()
-        # A checkpointed block runs its forward pass again.
-        with self.memory.buffers_replaced(outputs._buffers):
-            wide = losses.to(torch.promote_types(losses.dtype, torch.float32))
-            wide.backward(torch.full_like(wide, weight))
-        trained = {name for stepper in self.steppers for name in stepper.names}
-        for place, (name, parameter) in enumerate(parameters.items()):
-            if parameter.grad is not None and name in trained:
-                gradients.add(name, share(parameter.grad.to_dense()))
-                self._has_gradient[place] = 1
-        self.drop_gradients()
+    def losses_of(self, outputs: Outputs) -> Tensor:
+        losses = self._checked_losses(outputs).detach().float()
+        return share(losses.expand(outputs._pass.samples).clone())
 
-    def drop_gradients(self) -> None:
+    def begin_sum(self, ballot: _core.Ballot, last_shard: int) -> _core.StepEngine:
+        owned = {name for stepper in self.steppers for name in stepper.names()}
+        everything = self.memory.parameters.items()
+        self._sum = self._sums.of(
+            ballot, {n: x for n, x in everything if n in owned and x.requires_grad}
+        )
+        self._sum.begin(last_shard)
+        return self._sum.engine
+
+    def add_shard(self, outputs: Outputs, factor: float) -> None:
+        assert self._sum is not None
+        current, (copies, left) = outputs._pass, outputs._buffers
+        weight = None if outputs.weight is None else weight_from(outputs.weight)
+        if not outputs.losses.requires_grad and weight != 0:
+            raise wrong_argument("the loss depends on no parameter that requires a gradient")
+        reseed(current.random.derive("backward"))
+        self._drop_gradients()
+        with self.memory.buffers.replaced_by(left):  # A checkpointed block runs again.
+            self._sum.add_shard(current.shard, outputs.losses, current.samples, weight, factor)
+        self.memory.buffers.recycle(copies)
+        self._drop_gradients()
+
+    def _drop_gradients(self) -> None:
         for parameter in self.memory.parameters.values():
             parameter.grad = None
 
-    def set_gradients(self, gradients: dict[str, Tensor]) -> None:
-        self._compare_ranks()
-        for place, (name, parameter) in enumerate(self.memory.parameters.items()):
-            if self._has_gradient[place] and name in gradients:
-                parameter.grad = view_like(parameter, gradients[name])
-        self._has_gradient[:] = 0
+    def _note_gradients(self) -> None:
+        if self._sum is not None:
+            self._with_gradients |= {self._sum.names[i] for i in self._sum.engine.with_gradients()}
+        self._sum = None
 
-    def _compare_ranks(self) -> None:
-        if not self._have_ranks_compared and _core.world.size > 1:
-            anywhere = tensor(self._has_gradient)
-            _core.world.all_reduce(anywhere, "max")
-            self._has_gradient = anywhere.numpy()
-        self._have_ranks_compared = True
+    def set_gradients(self, gradients: dict[str, Tensor]) -> None:
+        self._note_gradients()
+        self._drop_gradients()
+        self._gradients = list(gradients.values())
+        lend(self._gradients)
+        for name in self._with_gradients & gradients.keys():
+            parameter = self.memory.parameters[name]
+            parameter.grad = view_like(parameter, gradients[name])
+        self._with_gradients.clear()
+
+    def update(self) -> None:
+        lend(self._all_shared())
+        for stepper in self.steppers:
+            stepper.step()
+        self._finish_with(self._all_shared())
 
     def end_step(self) -> None:
-        self._compare_ranks()
-        self._have_ranks_compared = False
-        self.memory.check_nothing_is_new()
-        self.memory.settle()
-        self.memory.keep_buffers(self._of_shard_zero)
-        self._of_shard_zero = None
-        self._finish_device_work()
+        self._note_gradients()
+        memory = self.memory
+        memory.check_nothing_is_new()
+        memory.settle()
+        lend([memory.shared[name] for name in memory.buffers.originals])
+        memory.buffers.keep_noted()
+        if self._halves:
+            self._check_halves(self._halves)
+        self._finish_with(self._all_shared())
+
+    def _check_halves(self, check: HalvesCheck) -> None:
+        def loss_of(batch: Any, samples: int) -> tuple[float, float]:
+            with self._running(Mode.train, self._precision), self.memory.buffers.isolated():
+                outputs = self.call_step(batch, Mode.train)
+            weight = samples if outputs.weight is None else weight_from(outputs.weight)
+            return float(outputs.losses.detach().double().mean()), float(weight)
+
+        types = {each.dtype for each in self.memory.parameters.values()}
+        is_narrow = self._precision in _AUTOCAST or not types.isdisjoint(_AUTOCAST.values())
+        on_device = 1e-4 if self.device.type == "cpu" else 2e-3  # cuDNN rounds to TF32.
+        self._halves = None
+        check.run(self.model, loss_of, 1e-2 if is_narrow else on_device)
+
+    def renamed(self, saved: dict[str, Tensor]) -> dict[str, Tensor]:
+        if len(saved) == len(self._stored):  # Else these are some of a checkpoint's gradients.
+            self._rename = renaming(saved, self._stored, self.model)
+            for stepper in self.steppers:
+                stepper.rename = self._rename
+        return {self._rename(name): values for name, values in saved.items()}
 
     def save(self) -> object:
         self.settle()
-        extra = {
-            key: value
-            for key, value in self.model.state_dict().items()
-            if key.endswith("_extra_state")
-        }
-        pending = [
-            n for n, has in zip(self.memory.parameters, self._has_gradient, strict=True) if has
-        ]
-        transient = {name: self.memory.buffers[name] for name in self.memory.transient}
-        return encode({"extra": extra, "have_gradients": pending, "transient": transient})
+        state = self.model.state_dict()
+        return encode(
+            {
+                "extra": {key: state[key] for key in state if key.endswith("_extra_state")},
+                "freezing": self._freezing.changes() if self._freezing else {},
+                "have_gradients": sorted(self._with_gradients),
+                "transient": {n: self.memory.buffers.originals[n] for n in self.memory.transient},
+            }
+        )
 
     def load(self, saved: object) -> None:
-        state = decode(saved)
+        state, rename = decode(saved), self._rename
         _core.env.wait()
         for key, value in state["extra"].items():
-            self.model.get_submodule(key.rpartition(".")[0]).set_extra_state(value)
-        self._has_gradient[:] = [name in state["have_gradients"] for name in self.memory.parameters]
-        for name in state["transient"].keys() & self.memory.transient:
-            self.memory.buffers[name].copy_(state["transient"][name])
+            self.model.get_submodule(rename(key.rpartition(".")[0])).set_extra_state(value)
+        self._with_gradients = set(map(rename, state["have_gradients"]))
+        self._saved_freezing = state.get("freezing", {})
+        for name, values in state["transient"].items():
+            if rename(name) in self.memory.transient:
+                self.memory.buffers.originals[rename(name)].copy_(values)
 
 
 class _Adapter(Callback):
@@ -236,16 +322,8 @@ class _Adapter(Callback):
         self._driver = driver
 
     def on_train_begin(self, trainer: "Trainer") -> None:
-        if not any(part.training for part in self._driver.model.modules()):
-            self._driver.model.train()
         if not trainer._validation and any(each.needs_metrics for each in self._driver.steppers):
             raise wrong_argument("ReduceLROnPlateau needs the trainer to have validation")
-
-    def on_before_optimizers_step(self, trainer: "Trainer") -> None:
-        self._driver.set_gradients(trainer.gradients())
-
-    def on_after_zero_grad(self, trainer: "Trainer") -> None:
-        self._driver.drop_gradients()
 
     def on_train_epoch_end(self, trainer: "Trainer") -> None:
         for stepper in self._driver.steppers:

@@ -1,5 +1,7 @@
 """Passes tensors between PyTorch and Lockstep."""
 
+import copy
+from collections.abc import MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,8 @@ from torch.utils import dlpack
 from lockstep import _core
 from lockstep._batches import is_array, map_leaves
 from lockstep._core import Tensor
-from lockstep._errors import wrong_setting
+from lockstep._errors import wrong_argument, wrong_setting
+from lockstep._models import Driver, Parts
 from lockstep._tensors import from_dlpack, tensor
 
 _DLPACK_CPU = 1
@@ -17,6 +20,7 @@ _SHARED_TYPES = (
     *(torch.float32, torch.float64, torch.float16, torch.bfloat16),
     *(torch.int32, torch.int64, torch.uint8),
 )
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def env_device() -> torch.device:
@@ -32,13 +36,49 @@ def env_device() -> torch.device:
     return torch.device("cuda", number)  # That is also its name for HIP.
 
 
+def is_on_host(values: torch.Tensor) -> bool:
+    """Whether reading it waits for no device."""
+    return values.device.type == "cpu"
+
+
+def is_aligned(values: torch.Tensor) -> bool:
+    """from_pretrained maps a file, in which a tensor may start at any byte."""
+    return values.data_ptr() % values.element_size() == 0
+
+
+def check_dense(module: torch.nn.Module) -> None:
+    for name, values in (*module.named_parameters(), *module.named_buffers()):
+        if torch.nn.parameter.is_lazy(values) or values.layout != torch.strided:
+            raise wrong_argument(
+                f'"{name}" must be a dense tensor with its shape. '
+                "Call a lazy module once before it is trained."
+            )
+
+
 def as_bytes(values: torch.Tensor) -> torch.Tensor:
     return values.detach().contiguous().reshape(-1).view(torch.uint8)
 
 
+def as_real(values: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(values) if values.is_complex() else values
+
+
+def checksum(values: torch.Tensor) -> torch.Tensor:
+    """The sum of its elements' bits, which takes no copy."""
+    real = as_real(values.detach())
+    bits = real.view(_BITS[real.element_size()])
+    return bits.sum(dtype=bits.dtype)
+
+
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    if targets:
+        with torch.no_grad():
+            torch._foreach_copy_(targets, sources)
+
+
 def _in_shared_type(values: torch.Tensor) -> torch.Tensor:
-    plain = torch.view_as_real(values) if values.is_complex() else values
-    if plain.dtype in _SHARED_TYPES:
+    plain = as_real(values)
+    if plain.dtype in _SHARED_TYPES and is_aligned(plain):
         return plain
     return plain.view(torch.uint8) if plain.element_size() == 1 else as_bytes(plain)
 
@@ -48,27 +88,79 @@ def share(values: torch.Tensor) -> Tensor:
     return from_dlpack(_in_shared_type(values.detach().resolve_conj().contiguous()))
 
 
-def view_like(original: torch.Tensor, shared: Tensor) -> torch.Tensor:
+def _stream() -> int:
+    return 0 if _core.dlpack_device()[0] == _DLPACK_CPU else torch.cuda.current_stream().cuda_stream
+
+
+def lend(tensors: Sequence[Tensor]) -> None:
+    """PyTorch may now read and write them. On a GPU its stream waits for them, not the host."""
+    _core.lend(tensors, _stream())
+
+
+def take_back(tensors: Sequence[Tensor]) -> None:
+    """What Lockstep does with them from now on follows what PyTorch has begun."""
+    _core.take_back(tensors, _stream())
+
+
+def view(lent: Tensor) -> torch.Tensor:
+    return dlpack.from_dlpack(lent.__dlpack__(stream=-1))
+
+
+def view_like(original: torch.Tensor, lent: Tensor) -> torch.Tensor:
     """Undoes `share`, for any tensor like the one that it gave."""
-    values = dlpack.from_dlpack(shared)
+    values = view(lent)
     return torch.view_as_complex(values) if original.is_complex() else values.view(original.dtype)
 
 
-def on_device(batch: Any, device: torch.device) -> Any:
+def fresh(batch: Any) -> Any:
+    """A copy that may be changed, as by `batch.pop("labels")`."""
+
     def convert(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            return dlpack.from_dlpack(leaf)
-        if isinstance(leaf, np.ndarray):
-            return torch.tensor(leaf, device=device) if is_array(leaf) else leaf
-        return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
+        if isinstance(leaf, MutableMapping):
+            own = copy.copy(leaf)
+            own.update({key: fresh(member) for key, member in leaf.items()})
+            return own
+        return leaf.clone() if isinstance(leaf, torch.Tensor) else leaf
 
     return map_leaves(batch, convert)
 
 
-def encode_tensor(values: torch.Tensor) -> dict[str, object]:
-    """A copy, since PyTorch changes its tensors behind the scheduler's back."""
+class TorchBatches(Driver):
+    """Gives a batch as PyTorch's tensors, on the Env's device."""
+
+    keeps_integers = True
+
+    def __init__(self) -> None:
+        self.device = env_device()
+
+    def parts_of_batch(self, batch: Any) -> Parts:
+        return self.deliver(batch), None, None
+
+    def deliver(self, batch: Any) -> Any:
+        return map_leaves(batch, self._convert)
+
+    def _convert(self, leaf: Any) -> Any:
+        if isinstance(leaf, Tensor) and self.device.type == "cpu":
+            return view(leaf)
+        if isinstance(leaf, Tensor):  # Lockstep could use its memory again while PyTorch reads.
+            lend([leaf])
+            own = view(leaf).clone()
+            take_back([leaf])
+            return own
+        if isinstance(leaf, np.ndarray) and is_array(leaf):
+            leaf = torch.tensor(leaf)
+        if isinstance(leaf, torch.Tensor):
+            return leaf.to(self.device, non_blocking=self.device.type != "cpu")
+        return leaf.to(self.device) if callable(getattr(leaf, "to", None)) else leaf
+
+
+def encode_tensor(values: torch.Tensor, copies: bool) -> dict[str, object]:
+    """PyTorch changes its tensors behind the scheduler's back, so only a copy lasts."""
+    dense = values.detach().to_dense().resolve_conj().contiguous()
+    is_part = dense.nbytes != dense.untyped_storage().nbytes()  # Another may overlap it.
+    can_share = not copies and not is_part and dense.device == env_device()
     return {
-        "value": tensor(_in_shared_type(values.detach().to_dense().resolve_conj().contiguous())),
+        "value": share(dense) if can_share else tensor(_in_shared_type(dense)),
         "dtype": str(values.dtype).removeprefix("torch."),
         "shape": list(values.shape),
         "on_host": values.device.type == "cpu",
@@ -80,5 +172,9 @@ def decode_tensor(state: dict[str, Any]) -> torch.Tensor:
     if not isinstance(dtype, torch.dtype):
         raise ValueError(f"this PyTorch has no type {state['dtype']!r}")
     values = torch.empty(state["shape"], dtype=dtype)
-    _in_shared_type(values).copy_(torch.tensor(state["value"].numpy()))
+    saved = torch.from_numpy(state["value"].numpy())
+    if state["value"].dtype == _core.Type.u8:
+        as_bytes(values).copy_(saved.reshape(-1))
+    else:
+        as_real(values).copy_(saved)
     return values if state["on_host"] else values.to(env_device())

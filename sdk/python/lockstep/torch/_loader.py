@@ -1,7 +1,7 @@
 """Reads the trainer's shards through a torch DataLoader and its workers."""
 
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch.utils import data
 
 from lockstep import _core
 from lockstep._core import RandomStream
-from lockstep._data import DataLoader, Reader
+from lockstep._data import DataLoader, Reader, digest_of_sample
 from lockstep._errors import wrong_setting
 from lockstep._models import Driver
 from lockstep._seeding import reseed
@@ -45,6 +45,11 @@ class _Seeded:
         setattr(self._lockstep_dataset, name, value)
 
 
+class _Digests(_Seeded, data.Dataset[Any]):
+    def __getitem__(self, key: Any) -> Any:
+        return digest_of_sample(self._lockstep_dataset, key)
+
+
 class _Plan:
     """The batch sampler: each of its batches is one shard."""
 
@@ -78,6 +83,14 @@ class _WorkerStart:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
         if self.users_own is not None:
             self.users_own(worker)
+
+
+def _start(loader: data.DataLoader[Any]) -> Iterator[Any]:
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    try:
+        return iter(loader)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
 
 def _in_lockstep_terms(loader: data.DataLoader[Any]) -> DataLoader:
@@ -117,6 +130,8 @@ class TorchReader(Reader):
         rebuilt = rebuild(self._given, dataset=dataset, batch_sampler=self._plan)
         rebuilt.worker_init_fn = _WorkerStart(rebuilt.worker_init_fn)
         rebuilt.in_order = True
+        if self.with_epochs:  # A worker has its own copy of the dataset, from when it started.
+            vars(rebuilt)["persistent_workers"] = False
         return rebuilt
 
     def expect(self, shards: list[list[int]], epoch: RandomStream) -> None:
@@ -125,11 +140,25 @@ class TorchReader(Reader):
         self._plan.shards, self._plan.epoch, self._plan.is_read = shards, epoch, False
         self._left = len(shards)
         self._batches = iter(())  # Its workers end before the next ones start.
-        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
-        try:
-            self._batches = iter(self._rebuilt)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+        self._batches = _start(self._rebuilt)
+
+    def digests(self, indices: list[int]) -> Generator[int | None, None, None]:
+        """In a worker if there are any, since a dataset may open its files for one process."""
+        given = self._given
+        if given.num_workers == 0:
+            yield from super().digests(indices)
+            return
+        yield from _start(
+            data.DataLoader(
+                _Digests(given.dataset),
+                batch_size=None,
+                sampler=indices,
+                num_workers=1,
+                worker_init_fn=_WorkerStart(given.worker_init_fn),
+                multiprocessing_context=given.multiprocessing_context,
+                timeout=given.timeout,
+            )
+        )
 
     def read(self, indices: list[int], epoch: RandomStream) -> Any:
         batch = next(self._batches, self)

@@ -12,6 +12,9 @@ from lockstep._errors import wrong_argument, wrong_setting
 from lockstep._seeding import reseed, stream_for
 from lockstep._states import decode, encode
 from lockstep.torch._memory import ModuleMemory
+from lockstep.torch._names import Rename, plain_name
+from lockstep.torch._objects import flatten
+from lockstep.torch._state_dicts import load_optimizer, load_other, parameters_of
 
 
 @dataclass(frozen=True)
@@ -35,44 +38,49 @@ class TorchOptimizer:
 
 
 class Stepping:
-    """C++ calls step, save and load."""
+    """C++ calls save and load."""
 
     def __init__(self, given: TorchOptimizer, memory: ModuleMemory) -> None:
         self._given = given
         self._optimizer = given.optimizer
         self._memory = memory
-        known = {id(parameter): name for name, parameter in memory.parameters.items()}
-        if any(id(parameter) not in known for parameter in self._parameters()):
-            raise wrong_argument("the optimiser has a tensor that is no parameter of the module")
-        self.names = [known[id(parameter)] for parameter in self._parameters()]
+        self._known = {id(parameter): name for name, parameter in memory.parameters.items()}
         self._steps = 0
         self.needs_metrics = isinstance(given.scheduler, ReduceLROnPlateau)
+        self.rename: Rename = str
 
         # Lockstep's callbacks set one rate. It stands for the first group's, and the others keep
-        # their proportion to that.
-        rates = [float(group.get("lr") or 0) for group in self._optimizer.param_groups]
-        self._proportions = [rate / rates[0] if rates[0] else 1 for rate in rates]
-        self._rate = rates[0]
+        # the proportion that they first had to that.
+        self._proportions: list[float] = []
+        self._rate = self._note_new_groups()
         kind = f"torch {type(self._optimizer).__name__}"
-        shared = {name: memory.shared[name] for name in self.names}
+        shared = {name: memory.shared[name] for name in self.names()}
         self.native = _core.OptimizerBridge(self, kind, self._rate, shared)
 
-    def _parameters(self) -> list[torch.Tensor]:
-        return [each for group in self._optimizer.param_groups for each in group["params"]]
+    def names(self) -> list[str]:
+        try:
+            return [self._known[id(each)] for each in parameters_of(self._optimizer)]
+        except KeyError:
+            raise wrong_argument(
+                "the optimiser has a tensor that is no parameter of the module"
+            ) from None
+
+    def _note_new_groups(self) -> float:
+        """Returns the first group's rate."""
+        first, *_ = rates = [float(each.get("lr") or 0) for each in self._optimizer.param_groups]
+        self._proportions += [r / first if first else 1 for r in rates[len(self._proportions) :]]
+        return first
 
     def step(self) -> None:
-        if len(self._parameters()) != len(self.names):
-            raise wrong_argument(
-                "the optimiser's parameters have changed. Give it all of them from the start, and "
-                "freeze some with requires_grad."
-            )
+        if len(self._proportions) < len(self._optimizer.param_groups):
+            self._note_new_groups()
         if self.native.rate != self._rate:
             self._rate = self.native.rate
-            for group, share in zip(self._optimizer.param_groups, self._proportions, strict=True):
+            for group, share in zip(self._optimizer.param_groups, self._proportions, strict=False):
                 group["lr"] = self._rate * share
-        _core.env.wait()
-        self._memory.claim()
-        reseed(stream_for("optimizer", self._steps).derive(self.names[0]))
+        # A wrapper changes the name, which must not change the draws.
+        first = self._known[id(self._optimizer.param_groups[0]["params"][0])]
+        reseed(stream_for("optimizer", self._steps).derive(plain_name(first)))
         self._optimizer.step()
         self._steps += 1
         self.schedule("update")
@@ -92,22 +100,23 @@ class Stepping:
     def save(self) -> object:
         scheduler = self._given.scheduler
         state = {
-            "names": self.names,
-            "optimizer": self._optimizer.state_dict(),
+            "names": self.names(),
+            "optimizer": flatten(self._optimizer.state_dict()),
+            "proportions": self._proportions,
             "rate": self._rate,
-            "scheduler": None if scheduler is None else scheduler.state_dict(),
+            "scheduler": None if scheduler is None else flatten(scheduler.state_dict()),
             "steps": self._steps,
         }
         return encode(state, "the optimiser's state")
 
     def load(self, saved: object) -> None:
         state, scheduler = decode(saved), self._given.scheduler
-        if state["names"] != self.names:
-            raise wrong_setting("the optimiser has other parameters than it had, or another order")
         if (state["scheduler"] is None) != (scheduler is None):
             had = "none" if state["scheduler"] is None else "one"
             raise wrong_setting(f"the optimiser's scheduler differs: the saved one had {had}")
         if scheduler is not None:
-            scheduler.load_state_dict(state["scheduler"])
-        self._optimizer.load_state_dict(state["optimizer"])
+            load_other(scheduler, state["scheduler"])
+        names = [self.rename(name) for name in state["names"]]
+        load_optimizer(self._optimizer, state["optimizer"], names, self._memory.parameters)
+        self._proportions += state.get("proportions", [])[len(self._proportions) :]
         self._rate, self._steps = state["rate"], state["steps"]

@@ -14,8 +14,11 @@
 
 namespace lockstep {
 
+class Epoch;
+
 namespace detail {
-class Training;
+// A hash of all batches' indices. Checkpoints hold it, so it must not change.
+[[nodiscard]] std::uint64_t digest_of(const Epoch& epoch) noexcept;
 }  // namespace detail
 
 inline constexpr std::int64_t kNoLimit = std::numeric_limits<std::int64_t>::max();
@@ -87,11 +90,8 @@ class Epoch {
   [[nodiscard]] std::int64_t batches() const noexcept;
 
  private:
-  friend class detail::Training;
+  friend std::uint64_t detail::digest_of(const Epoch& epoch) noexcept;
   class Feed;
-
-  // A hash of all batches' indices. Checkpoints hold it, so it must not change.
-  [[nodiscard]] std::uint64_t digest() const noexcept;
 
   std::unique_ptr<Feed> feed_;
 };

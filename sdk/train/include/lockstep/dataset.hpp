@@ -6,6 +6,7 @@
 #include <vector>
 
 #include <lockstep/random.hpp>
+#include <lockstep/state.hpp>
 #include <lockstep/tensor.hpp>
 
 namespace lockstep {
@@ -45,7 +46,13 @@ class Dataset {
   [[nodiscard]] virtual bool only_submits() const { return false; }
 };
 
+class TensorDataset;
+
 namespace detail {
+
+// The same samples, for a model that takes inputs of i32 or i64 as they are, unless they are
+// scaled.
+[[nodiscard]] TensorDataset keeping_integers(TensorDataset dataset);
 
 // A dataset that reads ahead by its own means.
 class ReadingAhead : public Dataset {
@@ -54,6 +61,11 @@ class ReadingAhead : public Dataset {
 
   // The fetches that follow, in their order and with nothing on the device. It may get fewer.
   virtual void expect(const std::vector<Samples>& coming) const = 0;
+
+  // Before each epoch of training; and what a job that resumes within one must know of it.
+  virtual void set_epoch(std::int64_t number) const = 0;
+  [[nodiscard]] virtual State save() const = 0;
+  virtual void load(const State& saved) const = 0;
 };
 
 }  // namespace detail
@@ -70,9 +82,12 @@ class TensorDataset final : public Dataset {
   [[nodiscard]] bool only_submits() const override { return true; }
 
  private:
+  friend TensorDataset detail::keeping_integers(TensorDataset dataset);
+
   Tensor inputs_;
   Tensor targets_;
   double factor_;
+  Type given_as_ = Type::f32;
 };
 
 }  // namespace lockstep

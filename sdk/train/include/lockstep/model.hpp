@@ -3,6 +3,7 @@
 
 #include <any>
 #include <cstdint>
+#include <optional>
 
 #include <lockstep/dataset.hpp>
 #include <lockstep/parameters.hpp>
@@ -26,6 +27,10 @@ struct Outputs {
   Tensor losses;         // f32, one for each sample. Only training needs them.
   Tensor predictions{};  // One row for each sample. Only predicting needs them.
   std::any saved{};      // What backward, or a metric, needs.
+
+  // How many things the shard's loss is a mean over, if those are not its samples: its tokens, say.
+  // `losses` may then be that one mean. A shard of weight 0 adds nothing, even if its loss is NaN.
+  std::optional<double> weight{};
 };
 
 // A model keeps no state of a shard, and knows nothing of ranks. No shard that it gets is empty.

@@ -9,6 +9,12 @@
 
 namespace lockstep {
 
+class Linear;
+
+namespace detail {
+class Stepper;
+}  // namespace detail
+
 // By name, as a model file holds them.
 using Parameters = std::map<std::string, Tensor>;
 
@@ -35,9 +41,14 @@ class Gradients {
   void clear() noexcept;
 
  private:
+  friend class detail::Stepper;
+  friend class Linear;
+
   struct Entry {
-    Tensor sum;
+    Tensor parameter;
+    Tensor sum{};  // Allocated at its first use.
     bool is_set = false;
+    bool is_trained = true;
   };
 
   [[nodiscard]] Entry& entry(const std::string& name);

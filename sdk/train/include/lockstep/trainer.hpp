@@ -15,6 +15,9 @@ namespace lockstep {
 
 namespace detail {
 class Training;
+
+// Begins a call that all ranks must make together, and names it if they do not.
+void meet(Trainer& trainer, std::string_view call);
 }  // namespace detail
 
 // What rank 0 writes to standard output. `automatic` is a bar on a terminal, and else a log.
@@ -130,6 +133,8 @@ class Trainer {
   void load_model(const Parameters& values);
 
  private:
+  friend void detail::meet(Trainer& trainer, std::string_view call);
+
   std::unique_ptr<detail::Training> training_;
 };
 

@@ -22,21 +22,33 @@ namespace lockstep::detail {
 void check_agreement(const Communicator& world,
                      std::initializer_list<std::pair<std::string_view, std::uint64_t>> settings);
 
-// Lets ranks agree on when to leave a loop. The votes have a communicator of their own, and wait
-// for no asynchronous device.
+// Lets ranks agree on small things that their hosts know, with no wait for an asynchronous device.
 class Ballot {
  public:
-  explicit Ballot(Communicator world) : world_(std::move(world)) {}
+  // On a synchronous device: whether the votes take their turn among the communicator's calls, or
+  // have a communicator of their own, which lasts as long as the Env.
+  enum class Order : std::uint8_t { with_collectives, apart };
 
-  // Returns the greatest of all ranks' wishes.
-  [[nodiscard]] int poll(int wish);
+  Ballot(Communicator world, Order order) : world_(std::move(world)), order_(order) {}
 
-  void abort(const std::string& cause) const noexcept { world_.abort(cause); }
+  [[nodiscard]] const Communicator& world() const noexcept { return world_; }
+
+  // Returns the greatest of all ranks' values, one by one.
+  [[nodiscard]] std::vector<std::uint8_t> poll(const std::vector<std::uint8_t>& own);
+
+  // Begins a call that all ranks must make together. If another does not, the error names the call.
+  void meet(std::string_view call);
+
+  // Fails the communicator, and the votes.
+  void abort(const std::string& cause) const noexcept;
 
  private:
+  [[nodiscard]] const Communicator& carrier();
+
   std::optional<Env> host_;  // Carries them in place of such a device.
   Communicator world_;
-  Tensor vote_;
+  Order order_;
+  std::optional<Communicator> carrier_;
 };
 
 }  // namespace lockstep::detail

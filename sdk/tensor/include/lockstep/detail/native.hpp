@@ -20,8 +20,8 @@ using NativeFunction =
 void submit_native(const Runtime& runtime, std::string_view api, std::string_view name,
                    std::span<const Use> uses, NativeFunction function);
 [[nodiscard]] void* native_address(const Buffer& buffer, std::string_view api);
-void hand_to_stream(const Buffer& buffer, std::string_view api, void* stream);
-void take_from_stream(const Buffer& buffer, std::string_view api, void* stream);
+void hand_to_stream(std::span<const Buffer> buffers, std::string_view api, void* stream);
+void take_from_stream(std::span<const Buffer> buffers, std::string_view api, void* stream);
 
 // `Api` has the Stream type, a kName, and take_error(), which clears the calling thread's last
 // error and describes it. That must be compiled into the user's program: each program and library
@@ -53,13 +53,13 @@ class Native {
   template <class T = float>
   [[nodiscard]] static std::span<T> lend(const Tensor& tensor, Stream stream) {
     const Buffer& buffer = tensor.buffer_as(type_of<T>());
-    hand_to_stream(buffer, Api::kName, stream);
+    hand_to_stream({&buffer, 1}, Api::kName, stream);
     return {static_cast<T*>(native_address(buffer, Api::kName)), buffer.size() / sizeof(T)};
   }
 
   // Makes later instructions on the tensor wait for all that the caller's own stream holds now.
   static void take_back(const Tensor& tensor, Stream stream) {
-    take_from_stream(tensor.buffer(), Api::kName, stream);
+    take_from_stream({&tensor.buffer(), 1}, Api::kName, stream);
   }
 
  private:

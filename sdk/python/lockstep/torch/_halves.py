@@ -1,0 +1,146 @@
+"""Finds a loss that shards would change, by comparing a shard's with that of its two halves."""
+
+import math
+import statistics
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.dropout import _DropoutNd
+
+from lockstep import _core
+from lockstep._batches import map_leaves
+from lockstep._seeding import generators_preserved, reseed, stream_for
+from lockstep.torch._exchange import fresh
+
+# Of a batch with so many samples: its mean loss and its weight.
+Loss = Callable[[Any, int], tuple[float, float]]
+
+_MOST_SHARDS = 4
+_DRAWS = 8  # For a loss that is still random with the modules in eval().
+_DEVIATIONS = 6
+
+
+def _rows(batch: Any, samples: int, rows: slice) -> Any:
+    def cut(leaf: Any) -> Any:
+        is_array = isinstance(leaf, torch.Tensor) and leaf.ndim > 0
+        is_column = isinstance(leaf, list) and leaf is not batch
+        return leaf[rows] if (is_array or is_column) and len(leaf) == samples else leaf
+
+    return map_leaves(batch, cut)
+
+
+def _joined(first: Any, second: Any) -> Any:
+    if isinstance(first, torch.Tensor) and first.shape[:1] == (1,):
+        return torch.cat([first, second])
+    if isinstance(first, Mapping):
+        return {key: _joined(first[key], second[key]) for key in first}
+    if isinstance(first, tuple | list) and any(
+        isinstance(x, torch.Tensor | Mapping) for x in first
+    ):
+        return [_joined(*pair) for pair in zip(first, second, strict=True)]
+    return first + second if isinstance(first, list) else first
+
+
+@contextmanager
+def _attributes_preserved(module: torch.nn.Module) -> Iterator[None]:
+    """Of all its parts, with what their lists, dicts and sets hold: modes, counters and caches."""
+    held: list[Any] = [vars(part) for part in module.modules()]
+    held += [each for own in held for each in own.values() if isinstance(each, list | dict | set)]
+    before = [dict(each) if isinstance(each, dict) else list(each) for each in held]
+    try:
+        yield
+    finally:
+        for container, contents in zip(held, before, strict=True):
+            if isinstance(container, list):
+                container[:] = contents
+            else:
+                container.clear()
+                container.update(contents)
+
+
+def _silence(module: torch.nn.Module, all_parts: bool) -> None:
+    """Turns off dropout and batch statistics. The root stays as it is, to give its loss."""
+    for part in module.modules():
+        if isinstance(part, _BatchNorm | _DropoutNd) or (all_parts and part is not module):
+            part.training = False
+        if isinstance(part, _BatchNorm) and part.running_mean is None:
+            like = next(module.parameters())
+            part.running_mean = like.new_zeros(part.num_features)
+            part.running_var = like.new_ones(part.num_features)
+
+
+def _compare(batch: Any, samples: int, loss_of: Loss, tolerance: float) -> list[float] | None:
+    """The loss of the whole and that of the halves, if they differ."""
+
+    def of_whole(draw: int) -> float:
+        reseed(stream_for("whole", draw))
+        return loss_of(fresh(batch), samples)[0]
+
+    def of_halves(draw: int) -> float:
+        reseed(stream_for("halves", draw))
+        halves = slice(0, samples // 2), slice(samples // 2, samples)
+        parts = [loss_of(fresh(_rows(batch, samples, h)), h.stop - h.start) for h in halves]
+        return sum(loss * weight for loss, weight in parts if weight) / sum(w for _, w in parts)
+
+    def agree(whole: float, halves: float, noise: float = 0) -> bool:
+        return abs(whole - halves) <= tolerance * max(abs(whole), 0.01) + noise
+
+    whole = of_whole(0)
+    if not math.isfinite(whole) or agree(whole, halves := of_halves(0)):
+        return None
+    if not math.isfinite(halves) or of_whole(1) == whole:
+        return [whole, halves]
+    drawn = [[each(draw) for draw in range(_DRAWS)] for each in (of_whole, of_halves)]
+    whole, halves = map(statistics.fmean, drawn)
+    noise = _DEVIATIONS * math.sqrt(sum(map(statistics.variance, drawn)) / _DRAWS)
+    return None if agree(whole, halves, noise) else [whole, halves]
+
+
+class HalvesCheck:
+    """It keeps a few of the first step's shards, and tries them once that is over."""
+
+    def __init__(self) -> None:
+        self._shards: list[tuple[Any, int]] = []
+
+    def keep(self, batch: Any, samples: int) -> None:
+        if len(self._shards) < _MOST_SHARDS:
+            self._shards.append((fresh(batch), samples))
+
+    def run(self, module: torch.nn.Module, loss_of: Loss, tolerance: float) -> None:
+        """All ranks call this together. It compiles nothing, which could change later kernels."""
+        with generators_preserved(), torch.compiler.set_stance("force_eager"):
+            own = self._first_difference(module, loss_of, tolerance)
+        found = next(filter(None, _core.gather(own or [])), None)
+        if found and _core.world.rank == 0:
+            _core.warn(
+                f"a shard's loss is {found[0]:.6g}, but its two halves give {found[1]:.6g}. So the "
+                "gradient will not be the whole batch's. If the loss is a mean over something "
+                'other than samples, such as tokens, give their number as its `weight`: {"loss": '
+                'loss, "weight": mask.sum()}. If it is a sum, make it a mean. If it uses other '
+                "samples of the whole batch, as in-batch negatives do, set shards=1, or use "
+                "step.gather in a loop of lockstep.torch.prepare."
+            )
+
+    def _first_difference(
+        self, module: torch.nn.Module, loss_of: Loss, tolerance: float
+    ) -> list[float] | None:
+        for place, (batch, samples) in enumerate(self._shards):
+            for all_parts in (True, False):
+                # A model need not take halves, nor give its loss with all its parts in eval().
+                with suppress(Exception), _attributes_preserved(module):
+                    _silence(module, all_parts)
+                    whole = batch if samples > 1 else self._with_neighbour(place)
+                    if found := _compare(whole, max(samples, 2), loss_of, tolerance):
+                        return found
+                    break
+        return None
+
+    def _with_neighbour(self, place: int) -> Any:
+        """A single sample has no halves. If it does not fit the one before, it comes twice."""
+        batch, (other, samples) = self._shards[place][0], self._shards[place - 1]
+        with suppress(RuntimeError):
+            return _joined(other if samples == 1 else batch, batch)
+        return _joined(batch, batch)

@@ -1,0 +1,286 @@
+"""One step of a user's own loop: the passes over its shards, and the sum of their gradients."""
+
+import weakref
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from lockstep import _core
+from lockstep._errors import wrong_argument
+from lockstep._seeding import generators_preserved, reseed, stream_for
+from lockstep.torch._buffers import Buffers
+from lockstep.torch._determinism import begin_shard
+from lockstep.torch._exchange import TorchBatches, fresh, is_on_host
+from lockstep.torch._gathering import gather_in_order
+from lockstep.torch._gradients import GradientSum, GradientSums, weight_from
+from lockstep.torch._modes import check_batch_norms
+from lockstep.torch._prepared import Prepared, Tensors
+from lockstep.torch._weights import MissingWeightCheck
+
+
+class Shard(NamedTuple):
+    number: int
+    samples: int
+    batch: Any
+
+
+class Context:
+    """What the steps and evaluations of a run share."""
+
+    def __init__(self, prepared: Prepared, shards: int) -> None:
+        self.prepared = prepared
+        self.shards = shards
+        self.batches = TorchBatches()
+        self.ballot = _core.Ballot()
+        self.buffers = Buffers()
+        self.sums = GradientSums(shards)
+        self.weight_check = MissingWeightCheck()
+        self.wants_to_stop: Callable[[], bool] = lambda: False
+        self.is_in_shard = self.has_dropped = False
+
+        # A rank with no shard cannot know whether the others call backward. So all ranks expect
+        # each pass of a step to have a sum if it had one the last time, and else they vote.
+        self.had_sum: dict[int, bool] = {}
+
+    def check_outside_shard(self, call: str) -> None:
+        if self.is_in_shard:
+            raise wrong_argument(
+                f"{call} is inside a loop over shards, of which ranks have different numbers. "
+                "Put it after that loop."
+            )
+
+
+class _Pass:
+    """Once through the shards. Meanwhile each `grad` stays as it was before."""
+
+    def __init__(self, context: Context, samples: int, last_shard: int) -> None:
+        self._context = context
+        self._parameters = context.prepared.parameters()
+        self.sum: GradientSum = context.sums.of(
+            context.ballot, context.prepared.trained(self._parameters)
+        )
+        self.sum.begin(last_shard)
+        self.divisor = self.sum.engine.divisor(samples)
+        self.added: list[int] = []
+        self._before = self._look()
+
+    def _look(self) -> list[tuple[int, int, int]]:
+        return [
+            (x._version, id(x.grad), 0 if x.grad is None else x.grad._version)
+            for x in self._parameters.values()
+        ]
+
+    def check_untouched(self) -> None:
+        for name, now, before in zip(self._parameters, self._look(), self._before, strict=True):
+            if now != before:
+                raise wrong_argument(
+                    f'{"the" if now[0] != before[0] else "the gradient of the"} parameter "{name}" '
+                    "has changed inside `for batch in step`. There, call step.backward(loss) and "
+                    "not loss.backward(). optimizer.step() and zero_grad() come after that loop."
+                )
+
+    def add(self, shard: Shard, losses: torch.Tensor, weight: Any) -> None:
+        self.check_untouched()
+        earlier = {name: x.grad for name, x in self._parameters.items() if x.grad is not None}
+        for name in earlier:
+            self._parameters[name].grad = None
+        self.added.append(shard.number)
+        try:
+            self.sum.add_shard(shard.number, losses, shard.samples, weight, 1 / self.divisor)
+            self._report({n: x for n, x in self._parameters.items() if x.grad is not None})
+        finally:
+            for name, parameter in self._parameters.items():
+                parameter.grad = earlier.get(name)
+
+    def _report(self, not_summed: Tensors) -> None:
+        if not not_summed:
+            return
+        if late := self._context.prepared.trained(not_summed):
+            raise wrong_argument(
+                f'"{next(iter(late))}" was unfrozen inside `for batch in step`. Do that before.'
+            )
+        if not self._context.has_dropped and _core.world.rank == 0:
+            _core.warn(
+                f'the gradient of "{next(iter(not_summed))}" is dropped, since prepare has got no '
+                "optimiser for its module. Give it one, or call requires_grad_(False) on it."
+            )
+        self._context.has_dropped = True
+
+
+class Step:
+    """One batch. All ranks go through it equally often, each through its own shards, if any."""
+
+    number: int
+    """From 0, since the very start."""
+    epoch: int
+    """Likewise."""
+    ends_epoch: bool
+    """Whether it is its epoch's last."""
+
+    def __init__(
+        self,
+        context: Context,
+        number: int,
+        epoch: int,
+        ends_epoch: bool,
+        samples: int,
+        shards: list[Shard],
+    ) -> None:
+        self.number, self.epoch, self.ends_epoch = number, epoch, ends_epoch
+        self._context = context
+        self._samples = samples
+        self._shards = shards
+        self._repetitions = 0
+        self._loop: Callable[[], Generator[Any, None, None] | None] = lambda: None
+        self._current: tuple[_Pass, Shard] | None = None
+        self._unfinished: _Pass | None = None
+        self._is_over = False
+        self._first_rows: dict[int, int] = {}  # By shard, once something has been gathered.
+        self._totals: torch.Tensor | None = None  # Of the latest sum: Σ weight · loss, Σ weight.
+        self._stops: bool | None = None  # What the ranks have agreed with the latest pass.
+
+    def __iter__(self) -> Iterator[Any]:
+        """Each time the same shards, with the same random draws. At its end, the whole batch's
+        gradient is added to each `grad`."""
+        if self._is_over:
+            raise wrong_argument(f"step {self.number} is over")
+        self._leave_loop()
+        self._context.check_outside_shard("`for batch in step`")
+        loop = self._go_through()
+        self._loop = weakref.ref(loop)
+        return loop
+
+    def backward(self, loss: torch.Tensor, weight: float | torch.Tensor | None = None) -> None:
+        """In place of loss.backward(), once for a shard. The loss is a mean over `weight` things,
+        by default the shard's samples, or has one value for each sample."""
+        current, shard = self._within_loop("backward")
+        if shard.number in current.added[-1:]:
+            raise wrong_argument(
+                "step.backward was called twice for one shard. Add the losses up or, if their "
+                "weights differ, go through the step once for each."
+            )
+        if not isinstance(loss, torch.Tensor) or not (
+            loss.numel() == 1 or loss.shape == (shard.samples,)
+        ):
+            found = list(loss.shape) if hasattr(loss, "shape") else f"a {type(loss).__name__}"
+            raise wrong_argument(
+                f"the loss of {shard.samples} samples must be a mean or have one value for each, "
+                f"but is {found}"
+            )
+        if weight is not None:
+            weight = weight_from(weight)
+        elif not self._first_rows and (is_on_host(loss) or self.number == 0):
+            self._context.weight_check.look_at(loss, shard.samples, self.number, self._repetitions)
+        if not loss.requires_grad and weight != 0:
+            raise wrong_argument("the loss depends on no parameter that requires a gradient")
+        current.add(shard, loss, weight)
+
+    @property
+    def loss(self) -> torch.Tensor:
+        """The whole batch's, from the latest pass that called backward. It is the same on all
+        ranks, and without the scale of a GradScaler that prepare has got."""
+        if self._totals is None:
+            raise wrong_argument("step.loss is there after a loop that has called step.backward")
+        return self._totals[0] / self._totals[1]
+
+    def gather(self, items: Iterable[Any]) -> Any:
+        """Takes an item for each of this rank's shards: a tensor or a list with one row for each
+        sample, or a tuple or dict of those. All ranks get the whole batch's, without gradients."""
+        items = items if isinstance(items, torch.Tensor) else list(items)  # It may go through.
+        self._context.check_outside_shard("step.gather")
+        self._context.ballot.meet("step.gather")
+        shards, whole = gather_in_order([shard[:2] for shard in self._shards], items)
+        first = 0
+        for number, samples in shards:
+            self._first_rows[number], first = first, first + samples
+        return whole
+
+    def splice(self, gathered: torch.Tensor, own: torch.Tensor) -> torch.Tensor:
+        """`gathered`, with `own` for this shard's rows. A loss of the whole batch that is computed
+        from it on each shard, and given to `backward` with no weight, gets its whole gradient."""
+        _, shard = self._within_loop("splice")
+        if not self._first_rows or (len(gathered), len(own)) != (self._samples, shard.samples):
+            raise wrong_argument(
+                f"step.splice takes the {self._samples} rows that step.gather has given, and the "
+                f"{shard.samples} of this shard, but got {len(gathered)} and {len(own)}"
+            )
+        # The shards' gradients are averaged, but those that pass through their rows must add up.
+        own = own.detach() + (own - own.detach()) * (self._samples / shard.samples)
+        first = self._first_rows[shard.number]
+        return torch.cat([gathered[:first], own, gathered[first + shard.samples :]])
+
+    def _within_loop(self, call: str) -> tuple[_Pass, Shard]:
+        if self._current is None:
+            raise wrong_argument(f"step.{call} must be inside `for batch in step`")
+        return self._current
+
+    def _go_through(self) -> Generator[Any, None, None]:
+        context, prepared = self._context, self._context.prepared
+        for module in prepared.modules:
+            check_batch_norms(module, context.shards)
+        context.buffers.find(prepared.by_prefix())
+        expects_sum = context.had_sum.get(self._repetitions, False)
+        last_shard = self._shards[-1].number if self._shards and expects_sum else -1
+        self._unfinished = current = _Pass(context, self._samples, last_shard)
+        draws = stream_for("train").derive("batch", self.number)
+        with generators_preserved():
+            for shard in self._shards:
+                batch = fresh(context.batches.deliver(shard.batch))
+                reseed(draws.derive("shard", shard.number))
+                begin_shard(context.batches.device)
+                self._current, context.is_in_shard = (current, shard), True
+                try:
+                    with context.buffers.isolated(keeps=shard.number == 0):
+                        yield batch
+                finally:
+                    self._current, context.is_in_shard = None, False
+                current.check_untouched()
+        self._unfinished = None
+        self._finish(current, expects_sum)
+        context.buffers.keep_noted()
+        self._repetitions += 1
+
+    def _finish(self, current: _Pass, expects_sum: bool) -> None:
+        context, engine = self._context, current.sum.engine
+        has_sum = expects_sum
+        if not expects_sum:
+            votes = context.ballot.poll([int(bool(current.added)), int(context.wants_to_stop())])
+            has_sum, self._stops = map(bool, votes)
+        if has_sum:
+            if len(current.added) < len(self._shards):
+                engine.note_weight()
+            self._stops = engine.finish(context.wants_to_stop())
+            has_sum = bool(engine.with_gradients())
+        context.had_sum[self._repetitions] = has_sum
+        if not has_sum:
+            return
+        engine.normalize(current.divisor, self._samples)
+        self._totals = totals = current.sum.give_result()
+        for scaler in context.prepared.others:
+            # This also starts the scaler of a rank that has had no shard.
+            if isinstance(scaler, torch.amp.GradScaler):
+                totals[0] /= scaler.scale(torch.ones_like(totals[0]))
+
+    def _leave_loop(self) -> None:
+        """A look at the first shard does no harm."""
+        if (loop := self._loop()) is not None:
+            loop.close()
+        left, self._unfinished = self._unfinished, None
+        if left is not None and left.added:
+            message = (
+                f"a loop over the shards of step {self.number} has called backward, but has not "
+                "come to its end, where the gradients are summed. Do not break out of it, and in "
+                "a zip, put the step first."
+            )
+            if _core.world.size > 1:
+                self._context.ballot.abort(message)
+            raise wrong_argument(message)
+
+    def _end(self) -> bool:
+        """Returns whether any rank wants to stop."""
+        self._is_over = True
+        self._leave_loop()
+        if self._stops is None:
+            return bool(self._context.ballot.poll([int(self._context.wants_to_stop())])[0])
+        return self._stops

@@ -1,0 +1,137 @@
+// The trainer's parts, one by one, for a loop that the user writes.
+#include <nanobind/stl/tuple.h>
+
+#include <lockstep/checkpoints.hpp>
+#include <lockstep/detail/progress_display.hpp>
+#include <lockstep/detail/resuming.hpp>
+#include <lockstep/detail/sharing.hpp>
+#include <lockstep/detail/stop_signals.hpp>
+
+#include "bridges.hpp"
+#include "environment.hpp"
+#include "states.hpp"
+
+namespace lockstep::python {
+namespace {
+
+using detail::Ballot;
+
+void bind_epoch(nb::module_& module) {
+  using Shards = std::vector<std::tuple<int, std::size_t, nb::object>>;
+  nb::class_<Epoch>(module, "Epoch")
+      .def(
+          "__init__",
+          [](Epoch* self, const Ballot& ballot, const DataLoader& loader, std::int64_t number,
+             int shards, Mode mode, std::int64_t first, std::int64_t most) {
+            const Unlocked guard;
+            new (self) Epoch(ballot.world(), loader, {number, shards, mode, first, most});
+          },
+          nb::keep_alive<1, 3>())
+      .def_prop_ro("batches", &Epoch::batches)
+      .def_prop_ro("digest", detail::digest_of)
+      .def(
+          "next",
+          [](Epoch& self) -> std::optional<std::pair<std::int64_t, Shards>> {
+            const auto batch = unlocked([&] { return self.next(); });
+            if (!batch) return std::nullopt;
+            Shards shards;
+            for (const Shard& shard : batch->shards)
+              shards.emplace_back(shard.number, shard.samples.indices.size(),
+                                  batch_in_python(shard.batch));
+            return std::pair(batch->size, std::move(shards));
+          },
+          "The samples of all ranks; and the number, samples and batch of each shard held.");
+}
+
+void bind_store(nb::module_& module) {
+  nb::class_<CheckpointStore>(module, "CheckpointStore")
+      .def(
+          "__init__",
+          [](CheckpointStore* self, const Ballot& ballot, const CheckpointOptions& options) {
+            new (self) CheckpointStore(ballot.world(), options.folder, {options.keep_last});
+          },
+          Unlock())
+      .def(
+          "load_latest",
+          [](CheckpointStore& self) -> nb::object {
+            const auto latest = unlocked([&] { return self.load_latest(); });
+            if (!latest) return nb::none();
+            return nb::make_tuple(latest->path, value_of(latest->state));
+          },
+          nb::sig("def load_latest(self) -> tuple[pathlib.Path, dict[str, Any]] | None"))
+      .def("save", [](CheckpointStore& self, std::int64_t step, nb::handle value) {
+        const State state = state_of(value);
+        unlocked([&] { self.save(step, state); });
+      });
+
+  // The seed may be beyond what a state takes from Python.
+  const auto settings_of = [](nb::handle values, std::uint64_t seed) {
+    State settings = state_of(values);
+    settings["seed"] = seed;
+    return settings;
+  };
+  module.def("take_over_settings", [=](const Ballot& ballot, nb::handle own, nb::handle saved,
+                                       std::uint64_t saved_seed) {
+    const State earlier = settings_of(saved, saved_seed);
+    detail::check_same_settings(runtime(), settings_of(own, runtime().settings().seed), earlier);
+    detail::take_saved_seed(ballot.world(), earlier);
+  });
+}
+
+void bind_stopping(nb::module_& module) {
+  using Signals = std::optional<detail::StopSignals>;
+  struct Handlers {
+    Signals signals{std::in_place};
+  };
+  nb::class_<Handlers>(module, "StopSignals")
+      .def(nb::init<>())
+      .def("latest", [](const Handlers&) { return detail::StopSignals::latest(); })
+      .def("close", [](Handlers& self) { self.signals.reset(); });
+  module.def("throw_stopped", detail::throw_stopped);
+}
+
+TrainState counters_of(nb::handle cursor) {
+  const auto count = [&](const char* name) { return nb::cast<std::int64_t>(cursor.attr(name)); };
+  TrainState state;
+  state.epochs = count("epochs");
+  state.steps = count("steps");
+  state.steps_in_epoch = count("steps_in_epoch");
+  state.steps_per_epoch = count("steps_per_epoch");
+  state.epoch_seconds = nb::cast<std::vector<double>>(cursor.attr("epoch_seconds"));
+  return state;
+}
+
+void bind_progress(nb::module_& module) {
+  using detail::ProgressDisplay;
+  nb::class_<ProgressDisplay>(module, "ProgressDisplay")
+      .def("__init__",
+           [](ProgressDisplay* self, ProgressStyle style, std::int64_t epochs) {
+             new (self) ProgressDisplay(style, runtime(), epochs);
+           })
+      .def("is_step_due", &ProgressDisplay::is_step_due)
+      .def("erase_bar", &ProgressDisplay::erase_bar)
+      .def("show_step",
+           [](ProgressDisplay& self, nb::handle cursor, double loss, std::int64_t first_step,
+              std::int64_t planned_steps) {
+             TrainState state = counters_of(cursor);
+             state.resumed_from_step = first_step;
+             self.show_step(state, loss, planned_steps);
+           })
+      .def("show_epoch", [](ProgressDisplay& self, nb::handle cursor, double loss) {
+        TrainState state = counters_of(cursor);
+        state.metrics["train_loss"] = loss;
+        self.show_epoch(state);
+      });
+}
+
+}  // namespace
+
+void bind_loop(nb::module_& module) {
+  module.attr("no_limit") = kNoLimit;
+  bind_epoch(module);
+  bind_store(module);
+  bind_stopping(module);
+  bind_progress(module);
+}
+
+}  // namespace lockstep::python

@@ -1,0 +1,33 @@
+// A model whose gradients and optimisers are another library's. It may change at any time.
+#pragma once
+
+#include <lockstep/detail/step_engine.hpp>
+#include <lockstep/model.hpp>
+
+namespace lockstep::detail {
+
+// In training its Outputs need no losses, since it writes a shard's totals itself.
+class AutogradModel : public Model {
+ public:
+  // Begins a sum of the parameters that are trained now. `last_shard` is this rank's, or -1.
+  [[nodiscard]] virtual StepEngine& begin_sum(const std::shared_ptr<Ballot>& ballot,
+                                              int last_shard) = 0;
+
+  // Adds the gradient of `factor` times the shard's weight times its loss to that sum.
+  virtual void add_shard(const Outputs& outputs, double factor) = 0;
+
+  // The optimisers get these, until an empty set takes them away again.
+  virtual void set_gradients(const Parameters& gradients) = 0;
+  virtual void update() = 0;
+
+  // Saved parameters under this model's names, which its library's wrappers change.
+  [[nodiscard]] virtual Parameters renamed(const Parameters& saved) const = 0;
+
+ private:
+  void backward(const Outputs& /*outputs*/, double /*factor*/,
+                Gradients& /*gradients*/) const final {
+    throw Error(ErrorCode::unsupported, "this model has no backward of its own");
+  }
+};
+
+}  // namespace lockstep::detail
