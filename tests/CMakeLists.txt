@@ -102,7 +102,9 @@ lockstep_tests(train
     sdk/train/data_test.cpp
     sdk/train/layers_test.cpp
     sdk/train/resume_test.cpp
+    sdk/train/step_engine_test.cpp
     sdk/train/trainer_test.cpp
+    sdk/train/weights_test.cpp
   LIBRARIES Lockstep::lockstep nlohmann_json::nlohmann_json
   NEEDS lockstep)
 

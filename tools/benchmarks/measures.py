@@ -11,9 +11,12 @@ from pathlib import Path
 
 from programs import BUILD, HERE, PEERS, TORCH, Command, launch, run
 
+TORCHRUN = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--nproc-per-node=2"]
 DATA = Path("/usr/share/datasets/fashion-mnist")
 LOCKSTEP = BUILD / "bin/lockstep"
 WORKLOADS = BUILD / "tools/benchmarks/workloads"
+
+TORCH_RUNNERS = {"lockstep": "trainer", "loop": "own loop"}
 
 Samples = Iterator[tuple[str, float]]
 
@@ -61,11 +64,10 @@ def all_reduce() -> Samples:
 def training(network: str, ours: Command, theirs: Command) -> Samples:
     """A run's first epoch includes one-off work on both sides, and is left out."""
     python = TORCH / "bin/python"
-    torchrun = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--nproc-per-node=2"]
     for ranks, threads in [(2, 1), (1, 2), (1, 1)]:
         job: Command = [HERE / "peers/train_torch.py", "--data", DATA, *theirs]
         result = run(
-            [python, *(torchrun if ranks > 1 else []), *job],
+            [python, *(TORCHRUN if ranks > 1 else []), *job],
             {"OMP_NUM_THREADS": str(threads), "GLOO_SOCKET_IFNAME": "lo"},
         )
         for seconds in re.findall(r"^epoch \d+ ([\d.]+) s", result.output, re.MULTILINE)[1:]:
@@ -88,6 +90,31 @@ def reference() -> Samples:
 
 def wide() -> Samples:
     return training("wide", [WORKLOADS, "wide", DATA], ["--wide", "--epochs", "2"])
+
+
+def torch_model(ranks: int, model: str, runner: str, *flags: str) -> dict[str, float]:
+    python: Command = [TORCH / "bin/python"]
+    if ranks > 1:
+        python = [*python, *TORCHRUN] if runner == "micro" else launch(ranks, *python)
+    result = run(
+        [*python, HERE / "torch_models.py", model, runner, *flags],
+        {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(BUILD / "python")},
+    )
+    figures: dict[str, float] = json.loads(result.output.splitlines()[-1])
+    return figures
+
+
+def gpt() -> Samples:
+    for ranks in [1, 2]:
+        for runner, _ in in_turns({name: [] for name in ["micro", *TORCH_RUNNERS]}, 2):
+            figures = torch_model(ranks, "gpt-small", runner, "--steps", "8")
+            yield f"gpt {runner} {ranks}", figures["ms_per_step"]
+
+
+def lora() -> Samples:
+    for runner in ["micro", *TORCH_RUNNERS]:
+        figures = torch_model(1, "lora", runner, "--batch", "4", "--steps", "1")
+        yield f"lora {runner}", figures["host_mib"]
 
 
 def matmul() -> Samples:
@@ -175,6 +202,32 @@ BENCHMARKS: dict[Callable[[], Samples], list[Row]] = {
         ),
     ],
     wide: epochs("wide", "Wide epoch", None),
+    gpt: [
+        Row(
+            f"gpt-small, {title}, {name}",
+            "ms",
+            f"gpt {runner} {ranks}",
+            peer,
+            [f"gpt micro {ranks}"],
+            1 / most,
+        )
+        for ranks, title, peer, most in [
+            (1, "1 rank", "PyTorch", 1.05),
+            (2, "2 ranks", "DDP", 0.95),
+        ]
+        for runner, name in TORCH_RUNNERS.items()
+    ],
+    lora: [
+        Row(
+            f"LoRA's peak memory, {name}",
+            "MiB",
+            f"lora {runner}",
+            "PyTorch",
+            ["lora micro"],
+            1 / 1.1,
+        )
+        for runner, name in TORCH_RUNNERS.items()
+    ],
     matmul: [Row("Matmul, 2048²", "ms", "lockstep matmul", "oneDNN", ["onednn matmul"], 0.9)],
     python: [
         Row(f"Python operation, {way}", "µs", f"lockstep {way}", "PyTorch", [f"torch {way}"], 1)

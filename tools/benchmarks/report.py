@@ -37,7 +37,7 @@ def table(outcomes: list[Outcome]) -> str:
     lines = ["| Benchmark | Lockstep | Against | Ratio | Target |", "| --- " * 5 + "|"]
     for each in outcomes:
         row = each.row
-        target = "" if row.target is None else f"{row.target:.2g}"
+        target = "" if row.target is None else f"{round(row.target, 2):g}"
         lines.append(
             f"| {row.title} | {figure(each.own)} {row.unit} | {row.peer}: {figure(each.peer)} "
             f"| {each.ratio:.2f} | {target}{', **missed**' if each.is_missed else ''} |"

@@ -273,6 +273,9 @@ void bind_arrays(nb::module_& module) {
   module.def("from_capsule", from_capsule);
   module.def("dlpack_device", dlpack_device);
   module.def("compute_stream", compute_stream);
+  module.def("retyped", [](const Tensor& bytes, const std::vector<std::int64_t>& sizes, Type type) {
+    return Tensor(bytes.buffer(), Shape(sizes), type);
+  });
   module.def("lend", lend, Unlock());
   module.def("take_back", take_back, Unlock());
 

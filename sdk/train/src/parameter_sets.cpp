@@ -34,8 +34,9 @@ void check_fit(const Parameters& parameters, const Parameters& values) {
 void check_same_on_all_ranks(const Communicator& world, const Parameters& parameters) {
   if (world.size() == 1) return;
   const Tensor own = empty(world.runtime(), {std::ssize(parameters)}, Type::f64);
+  // Another library's parameter need not be aligned, but its copy is.
   for (std::int64_t place = 0; const auto& [name, parameter] : parameters)
-    sum(cast(parameter, Type::f64), into(own[place++]));
+    sum(cast(copy(parameter), Type::f64), into(own[place++]));
   const auto all = world.all_gather(own).to_vector<double>();
   for (std::size_t i = parameters.size(); i < all.size(); ++i) {
     const std::size_t place = i % parameters.size();

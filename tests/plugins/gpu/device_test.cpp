@@ -2,6 +2,9 @@
 
 #include <thread>
 
+#include <lockstep/detail/native.hpp>
+#include <lockstep/detail/step_engine.hpp>
+
 #include "plugins/gpu/simulated.hpp"
 #include "support/surroundings.hpp"
 
@@ -129,6 +132,85 @@ TEST_P(GpuDevice, TrainingStepsDoNotWaitForIt) {
     const std::int64_t before = sim::get("synchronizations");
     EXPECT_EQ(trainer.fit().steps, 8);
     EXPECT_EQ(sim::get("synchronizations"), before);
+    env.close();
+  };
+  EXPECT_STATUS(on_ranks(2, rank, with()), 0);
+}
+
+// As PyTorch does it. The simulator ends the process if two streams use a bucket in no order.
+TEST_P(GpuDevice, WeightedStepsOnAnotherLibrarysStreamDoNotWaitForIt) {
+  const auto rank = [] {
+    using detail::StepEngine;
+    Env env;
+    const auto ballot =
+        std::make_shared<detail::Ballot>(join(env), detail::Ballot::Order::with_collectives);
+    const std::string_view api = is_cuda() ? "cuda" : "hip";
+    cudaStream_t stream = nullptr;
+    ASSERT_EQ(cudaSetDevice(env.settings().device), cudaSuccess);
+    ASSERT_EQ(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, 0), cudaSuccess);
+    const auto copy_on_stream = [&](const Tensor& from, const Tensor& to) {
+      const std::array buffers{from.buffer(), to.buffer()};
+      detail::hand_to_stream(buffers, api, stream);
+      EXPECT_EQ(cudaMemcpyAsync(detail::native_address(to.buffer(), api),
+                                detail::native_address(from.buffer(), api), to.buffer().size(),
+                                cudaMemcpyDeviceToDevice, stream),
+                cudaSuccess);
+      detail::take_from_stream(buffers, api, stream);
+    };
+    StepEngine engine(ballot, {{"a", {64}, Type::f32}, {"b", {64}, Type::f32}}, {6, false, 256});
+    const Tensor term = scale(ones(env, {64}), 4);
+    const Tensor totals = tensor(env, std::vector<float>{0, 8});
+    const Tensor results = empty(env, {3, 64});
+    const Range held = ballot->world().shards_held(6);
+    const auto step = [&](int number) {
+      engine.begin();
+      for (std::int64_t shard = held.begin; shard < held.end; ++shard) {
+        const int partial = engine.open(static_cast<int>(shard)).partial;
+        copy_on_stream(term, engine.gradient(partial, 0));
+        if (shard + 1 == held.end) engine.send(1);
+        copy_on_stream(term, engine.gradient(partial, 1));
+        copy_on_stream(totals, engine.totals(partial));
+      }
+      if (own_rank() == 1) engine.note_weight();
+      EXPECT_EQ(engine.finish({.stop = own_rank() == 1 && number == 2}).stop, number == 2);
+      EXPECT_TRUE(engine.is_weighted());
+      engine.normalize(number + 1, engine.totals(engine.result())[1]);
+      copy_on_stream(engine.gradient(engine.result(), number % 2), results[number]);
+    };
+    sim::set("held", 1);
+    const std::int64_t before = sim::get("synchronizations");
+    for (int number = 0; number < 3; ++number) step(number);
+    EXPECT_EQ(sim::get("synchronizations"), before);
+    sim::set("held", 0);
+    EXPECT_TRUE(
+        is_exactly(results, [](std::int64_t i) { return static_cast<double>((i >> 6) + 1) / 2; }));
+    env.close();
+  };
+  EXPECT_STATUS(on_ranks(2, rank, with()), 0);
+}
+
+TEST_P(GpuDevice, AStepMakesAsManyCollectivesForManyParametersAsForFew) {
+  const auto rank = [] {
+    Env env;
+    const Communicator world = join(env);
+    const TensorDataset data(ones(env, {16, 2}), zeros(env, {16}, Type::i64));
+    const auto collectives_in_a_step = [&](int layers) {
+      Sequential network;
+      for (int i = 0; i < layers; ++i) network.add(Linear(env, std::to_string(i), 2, 2));
+      Classifier model(network);
+      Sgd sgd({});
+      Trainer trainer(world, model, sgd, {data, {.batch = 8}}, {.progress = ProgressStyle::none});
+      Indices counts;
+      trainer.on(TrainEvent::train_batch_end, "count", [&](const Trainer&) {
+        env.wait();
+        counts.push_back(sim::get("collectives"));
+      });
+      trainer.fit();
+      return counts.at(1) - counts.at(0);
+    };
+    const std::int64_t few = collectives_in_a_step(1);
+    EXPECT_GT(few, 0);
+    EXPECT_EQ(collectives_in_a_step(12), few);
     env.close();
   };
   EXPECT_STATUS(on_ranks(2, rank, with()), 0);

@@ -1,3 +1,5 @@
+#include <csignal>
+
 #include "sdk/train/jobs.hpp"
 
 namespace lockstep::test {
@@ -142,6 +144,32 @@ TEST_F(Training, ALabelOutOfRangeEndsItWithTheCause) {
   EXPECT_ERROR(Trainer(world, model, sgd, wrong, quiet()).fit(), invalid_argument, "label 2");
 }
 
+TEST_F(Training, AShortLastBatchLeavesNoShardWithOneSample) {
+  const auto last_shards = [&](std::int64_t batch, Mode mode = Mode::train) {
+    Epoch epoch(world, batches(batch), {.mode = mode, .first_batch = (kSamples - 1) / batch});
+    const GlobalBatch last = epoch.next().value_or(GlobalBatch());
+    Indices sizes;
+    for (const Shard& shard : last.shards) sizes.push_back(std::ssize(shard.samples.indices));
+    return sizes;
+  };
+  EXPECT_EQ(last_shards(8), (Indices{3, 2, 2}));
+  EXPECT_EQ(last_shards(19), (Indices{2, 2}));
+  EXPECT_EQ(last_shards(11), Indices{1});
+  EXPECT_EQ(last_shards(15), (Indices{2, 2, 2, 2}));
+  EXPECT_EQ(last_shards(4), (Indices{1, 1, 1}));
+  EXPECT_EQ(last_shards(19, Mode::test), (Indices{1, 1, 1, 1}));
+}
+
+TEST(TrainingWithNoLastEpoch, ShowsNoEndInItsProgress) {
+  const auto program = [] {
+    Job job;
+    Trainer(job.world, job.model, job.sgd, job.data, {.epochs = kNoLimit, .most_steps = 2}).fit();
+  };
+  const Outcome outcome = in_new_process(program, {{"LOCKSTEP_LOG_LEVEL", "debug"}});
+  EXPECT_STATUS(outcome, 0);
+  EXPECT_TRUE(has_all(outcome.out, {"epoch 1  1/1  loss", "\nepoch 2  0."}));
+}
+
 TEST_F(Training, WrongOptionsAreNamed) {
   const auto with = [&](const TrainOptions& options) { Trainer(world, model, sgd, data, options); };
   EXPECT_ERROR(batches(0), invalid_setting, "batch is 0");
@@ -200,6 +228,53 @@ TEST(TrainingOnRanks, StopsAtTheSameStepWhoeverAsks) {
     job.env.close();
   };
   EXPECT_STATUS(on_ranks(3, rank), 0);
+}
+
+TEST(TrainingOnRanks, AgreesOnASignalWithTheGradientsIfNoCallbackCouldAsk) {
+  const TemporaryFolder folder;
+  const auto rank = [] {
+    Job job;
+    int passes = 0;
+    Watched model(job.model, [&](const Batch&, Pass&) {
+      if (++passes == 3 && own_rank() == 1) raise(SIGUSR1);
+    });
+    Trainer trainer(job.world, model, job.sgd, job.batches(2),
+                    quiet({.shards = 2, .checkpoints = {std::getenv("FOLDER")}}));
+    EXPECT_ERROR(trainer.fit(), stopped, "after step 3");
+    job.env.close();
+  };
+  EXPECT_STATUS(on_ranks(2, rank, {{"FOLDER", folder.path()}}), 0);
+}
+
+TEST(TrainingOnRanks, NamesACallThatOneRankMakesAloneAndKeepsItsFile) {
+  const TemporaryFolder folder;
+  const auto rank = [] {
+    Job job;
+    Trainer trainer(job.world, job.model, job.sgd, job.batches(4), quiet());
+    trainer.on(train_batch_end, "save", [](Trainer& self) {
+      if (own_rank() == 0) self.save_model(std::filesystem::path(std::getenv("FOLDER")) / "model");
+    });
+    trainer.fit();
+  };
+  const Outcome outcome = on_ranks(2, rank, {{"FOLDER", folder.path()}});
+  EXPECT_STATUS(outcome, 1);
+  EXPECT_TRUE(has_all(outcome.err, {"save_model must be called by all ranks", "ranks disagree"}));
+  EXPECT_TRUE(std::filesystem::exists(folder / "model"));
+}
+
+TEST(TrainingOnRanks, LeavesNoDescriptorOpen) {
+  const auto rank = [] {
+    Job job;
+    const auto open_after_a_trainer = [&] {
+      Trainer(job.world, job.model, job.sgd, job.data, quiet()).fit();
+      return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {});
+    };
+    const auto first = open_after_a_trainer();
+    for (int i = 0; i < 7; ++i) open_after_a_trainer();
+    EXPECT_LT(open_after_a_trainer(), first + 4);  // A report to the launcher may be under way.
+    job.env.close();
+  };
+  EXPECT_STATUS(on_ranks(2, rank), 0);
 }
 
 TEST(TrainingOnRanks, FailsOnAllEvenIfTheRankThatThrewLivesOn) {

@@ -21,7 +21,7 @@ from lockstep.torch._exchange import TorchBatches, lend, share, take_back, view_
 from lockstep.torch._gradients import GradientSum, GradientSums, weight_from
 from lockstep.torch._halves import HalvesCheck
 from lockstep.torch._memory import ModuleMemory
-from lockstep.torch._names import Rename, renaming, unwrapped
+from lockstep.torch._names import Rename, names_in, renaming, unwrapped
 from lockstep.torch._optimizer import Stepping, TorchOptimizer
 from lockstep.torch._weights import WeightFinder
 
@@ -238,13 +238,15 @@ class TorchDriver(TorchBatches, SteppingDriver):
         for parameter in self.memory.parameters.values():
             parameter.grad = None
 
-    def _note_gradients(self) -> None:
+    def _after_sum(self) -> None:
         if self._sum is not None:
             self._with_gradients |= {self._sum.names[i] for i in self._sum.engine.with_gradients()}
         self._sum = None
+        if self._halves:  # Before the update, which may fill the parameters with NaNs.
+            self._check_halves(self._halves)
 
     def set_gradients(self, gradients: dict[str, Tensor]) -> None:
-        self._note_gradients()
+        self._after_sum()
         self._drop_gradients()
         self._gradients = list(gradients.values())
         lend(self._gradients)
@@ -260,14 +262,12 @@ class TorchDriver(TorchBatches, SteppingDriver):
         self._finish_with(self._all_shared())
 
     def end_step(self) -> None:
-        self._note_gradients()
+        self._after_sum()
         memory = self.memory
         memory.check_nothing_is_new()
         memory.settle()
         lend([memory.shared[name] for name in memory.buffers.originals])
         memory.buffers.keep_noted()
-        if self._halves:
-            self._check_halves(self._halves)
         self._finish_with(self._all_shared())
 
     def _check_halves(self, check: HalvesCheck) -> None:
@@ -285,7 +285,7 @@ class TorchDriver(TorchBatches, SteppingDriver):
 
     def renamed(self, saved: dict[str, Tensor]) -> dict[str, Tensor]:
         if len(saved) == len(self._stored):  # Else these are some of a checkpoint's gradients.
-            self._rename = renaming(saved, self._stored, self.model)
+            self._rename = renaming(saved, self._stored, names_in(self.model))
             for stepper in self.steppers:
                 stepper.rename = self._rename
         return {self._rename(name): values for name, values in saved.items()}

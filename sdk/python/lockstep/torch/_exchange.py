@@ -10,16 +10,21 @@ from torch.utils import dlpack
 
 from lockstep import _core
 from lockstep._batches import is_array, map_leaves
-from lockstep._core import Tensor
+from lockstep._core import Tensor, Type
 from lockstep._errors import wrong_argument, wrong_setting
 from lockstep._models import Driver, Parts
 from lockstep._tensors import from_dlpack, tensor
 
 _DLPACK_CPU = 1
-_SHARED_TYPES = (
-    *(torch.float32, torch.float64, torch.float16, torch.bfloat16),
-    *(torch.int32, torch.int64, torch.uint8),
-)
+SHARED_TYPES = {
+    torch.float32: Type.f32,
+    torch.float64: Type.f64,
+    torch.float16: Type.f16,
+    torch.bfloat16: Type.bf16,
+    torch.int32: Type.i32,
+    torch.int64: Type.i64,
+    torch.uint8: Type.u8,
+}
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -78,14 +83,18 @@ def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
 
 def _in_shared_type(values: torch.Tensor) -> torch.Tensor:
     plain = as_real(values)
-    if plain.dtype in _SHARED_TYPES and is_aligned(plain):
+    if plain.dtype in SHARED_TYPES:
         return plain
     return plain.view(torch.uint8) if plain.element_size() == 1 else as_bytes(plain)
 
 
 def share(values: torch.Tensor) -> Tensor:
-    """The same memory if it is contiguous, and else a copy."""
-    return from_dlpack(_in_shared_type(values.detach().resolve_conj().contiguous()))
+    """The same memory if it is contiguous, and else a copy. What is not aligned may only be copied,
+    sent and saved."""
+    plain = _in_shared_type(values.detach().resolve_conj().contiguous())
+    if is_aligned(plain):
+        return from_dlpack(plain)
+    return _core.retyped(from_dlpack(as_bytes(plain)), plain.shape, SHARED_TYPES[plain.dtype])
 
 
 def _stream() -> int:
@@ -173,7 +182,7 @@ def decode_tensor(state: dict[str, Any]) -> torch.Tensor:
         raise ValueError(f"this PyTorch has no type {state['dtype']!r}")
     values = torch.empty(state["shape"], dtype=dtype)
     saved = torch.from_numpy(state["value"].numpy())
-    if state["value"].dtype == _core.Type.u8:
+    if state["value"].dtype == Type.u8:
         as_bytes(values).copy_(saved.reshape(-1))
     else:
         as_real(values).copy_(saved)

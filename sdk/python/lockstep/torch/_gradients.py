@@ -13,17 +13,18 @@ from lockstep import _core
 from lockstep._core import Type
 from lockstep._errors import wrong_argument
 from lockstep.torch._determinism import explaining_kernels
-from lockstep.torch._exchange import as_real, copy_all, is_on_host, lend, take_back, view
+from lockstep.torch._exchange import (
+    SHARED_TYPES,
+    as_real,
+    copy_all,
+    is_on_host,
+    lend,
+    take_back,
+    view,
+)
 
 # A number, or one on a device that the host must not wait for.
 Weight = float | torch.Tensor
-
-_TYPES = {
-    torch.float32: Type.f32,
-    torch.float64: Type.f64,
-    torch.float16: Type.f16,
-    torch.bfloat16: Type.bf16,
-}
 
 
 def weight_from(given: Any) -> Weight:
@@ -64,7 +65,7 @@ class GradientSum:
         self.parameters = [parameters[name] for name in self.names]
         self._shapes = [as_real(each).shape for each in self.parameters]
         layout = [
-            (name, list(shape), _TYPES.get(as_real(each).dtype, Type.f16))
+            (name, list(shape), SHARED_TYPES.get(as_real(each).dtype, Type.f16))
             for name, shape, each in zip(self.names, self._shapes, self.parameters, strict=True)
         ]
         self.engine = _core.StepEngine(ballot, layout, shards, _core.bucket_bytes)

@@ -100,7 +100,7 @@ def _compare(batch: Any, samples: int, loss_of: Loss, tolerance: float) -> list[
 
 
 class HalvesCheck:
-    """It keeps a few of the first step's shards, and tries them once that is over."""
+    """It keeps a few of the first step's shards, and tries them once their gradients are summed."""
 
     def __init__(self) -> None:
         self._shards: list[tuple[Any, int]] = []

@@ -25,7 +25,7 @@ class ModuleMemory:
                     "Register one parameter, and take the view in forward."
                 )
             values.data = values.data.contiguous()
-            if not is_aligned(values):
+            if values.requires_grad and not is_aligned(values):
                 values.data = values.data.clone()
         self._homes = {name: values.data for name, values in everything.items()}
         self.shared = {name: share(home) for name, home in self._homes.items()}

@@ -12,7 +12,7 @@ Rename = Callable[[str], str]
 
 
 def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
-    parallel = torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel
+    parallel = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
     while isinstance(module, parallel) or "_orig_mod" in module._modules:
         module = next(module.children())
     return module
@@ -39,16 +39,19 @@ def _key_for(names: Collection[str], drops_prefix: bool) -> Rename:
     return key
 
 
-def renaming(saved: Collection[str], own: Collection[str], module: torch.nn.Module) -> Rename:
-    """From the names of all saved tensors and all own ones. It serves the module's parts too."""
-    if set(saved) == set(own):
-        return str
+def names_in(module: torch.nn.Module) -> list[str]:
+    everything = *module.named_modules(), *module.named_parameters(), *module.named_buffers()
+    return [name for name, _ in everything]
+
+
+def renaming(saved: Collection[str], own: Collection[str], targets: Collection[str]) -> Rename:
+    """Finds a saved name among the targets, given the names of all saved tensors and own ones."""
     for drops_prefix in (False, True):
         theirs, ours = _key_for(saved, drops_prefix), _key_for(own, drops_prefix)
-        if len(keys := set(map(ours, own))) == len(own) and keys == set(map(theirs, saved)):
+        if set(map(ours, own)) == set(map(theirs, saved)):
             break
     else:
         theirs = ours = _key_for((), False)  # So that the error names a real difference.
-    parts = (*module.named_modules(), *module.named_parameters(), *module.named_buffers())
-    by_key = {ours(name): name for name in (*(name for name, _ in parts), *own)}
-    return lambda name: by_key.get(theirs(name), name)
+    by_key = {ours(name): name for name in targets}
+    unchanged = set(targets) if set(saved) == set(own) else set()
+    return lambda name: name if name in unchanged else by_key.get(theirs(name), name)

@@ -38,7 +38,7 @@ _KINDS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
 
 def _is_of_the_program(value: object) -> bool:
     """A job that resumes has made it anew, and keeps its own."""
-    kinds = functools.partial | type | torch.optim.Optimizer | torch.nn.Module
+    kinds = (functools.partial, type, torch.optim.Optimizer, torch.nn.Module)
     return inspect.isroutine(value) or isinstance(value, kinds)
 
 

@@ -4,13 +4,15 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from lockstep import _core
 from lockstep._data import is_loader
 from lockstep._errors import wrong_argument, wrong_setting
 from lockstep._states import decode, encode
 from lockstep.torch import _exchange, _modes
-from lockstep.torch._names import Rename, renaming
+from lockstep.torch._names import Rename, names_in, renaming
 from lockstep.torch._objects import flatten, unflatten
 from lockstep.torch._state_dicts import load_optimizer, load_other, parameters_of
 
@@ -77,6 +79,7 @@ class Prepared:
         self.loader = loaders[0]
         self.others.sort(key=lambda each: type(each).__name__)
         self._freezings: list[_modes.Freezing] = []
+        self._said: set[str] = set()
 
     def by_prefix(self) -> dict[str, torch.nn.Module]:
         is_only = len(self.modules) == 1
@@ -160,6 +163,36 @@ class Prepared:
                         "step.gather there, and nothing of one shard."
                     )
 
+    def warn_once(self, message: str) -> None:
+        if message not in self._said and _core.world.rank == 0:
+            _core.warn(message)
+        self._said.add(message)
+
+    def report_missing_schedulers(self) -> None:
+        scheduled = [getattr(each, "optimizer", None) for each in self.others]
+        for optimizer in self.optimizers:
+            if "initial_lr" in optimizer.param_groups[0] and optimizer not in scheduled:
+                self.warn_once(
+                    f"{type(optimizer).__name__} has a scheduler that prepare has not got. It is "
+                    "in no checkpoint, so a job that resumes would start it again."
+                )
+
+    def watching_optimizers(self) -> RemovableHandle:
+        """For one that is made later, or left out. A prepared one may step others within itself."""
+        known = [*self.optimizers]
+        known += [
+            each for x in (*known, *self.others) for each in getattr(x, "__dict__", {}).values()
+        ]
+
+        def look(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+            if not any(optimizer is each for each in known):
+                self.warn_once(
+                    f"{type(optimizer).__name__} steps, but prepare has not got it. It is in no "
+                    "checkpoint, so a job that resumes would start it again."
+                )
+
+        return register_optimizer_step_pre_hook(look)
+
     def note_start(self) -> None:
         """What is frozen or unfrozen from now on goes into checkpoints."""
         self._freezings = self._freezings or [_modes.Freezing(each) for each in self.modules]
@@ -210,8 +243,8 @@ class Prepared:
         renames = []
         for module, its in zip(self.modules, saved["modules"], strict=True):
             own, theirs = _state_of(module), decode(its["state"])
-            rename = renaming(theirs, own, module)
-            theirs = unflatten({rename(name): theirs[name] for name in theirs}, own, module)
+            key, rename = renaming(theirs, own, own), renaming(theirs, own, names_in(module))
+            theirs = unflatten({key(name): theirs[name] for name in theirs}, own, module)
             _check_fit(own, theirs)
             whole = module.state_dict()
             whole.update(theirs)

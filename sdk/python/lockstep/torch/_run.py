@@ -6,7 +6,7 @@ import signal
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -74,9 +74,7 @@ class Run:
         self._evaluated: tuple[Any, Feed] | None = None
         self._cursor = _Cursor()
         self._loop: Callable[[], Generator[Step, None, None] | None] = lambda: None
-        self._saving = saving
         self._store = None if saving is None else _core.CheckpointStore(context.ballot, saving)
-        self._has_checked_schedulers = False
 
         # The rest of it waits until the program has come as far, in case that does something
         # between two calls of steps().
@@ -197,7 +195,8 @@ class Run:
         def is_over() -> bool:
             return cursor.steps >= most_steps or cursor.epochs >= epochs
 
-        with self._heeding_signals(), generators_preserved(), closing(self._feed.reader):
+        watch = self._prepared.watching_optimizers() if self._store else nullcontext()
+        with self._heeding_signals(), watch, generators_preserved(), closing(self._feed.reader):
             while not is_over():
                 began, epoch = time.monotonic(), self._open_epoch(most_steps)
                 while batch := epoch.next():
@@ -267,20 +266,12 @@ class Run:
             _core.throw_stopped(message)
 
     def _save(self, store: _core.CheckpointStore) -> None:
-        prepared = self._prepared
-        scheduled = [getattr(each, "optimizer", None) for each in prepared.others]
-        for optimizer in () if self._has_checked_schedulers else prepared.optimizers:
-            if "initial_lr" in optimizer.param_groups[0] and optimizer not in scheduled:
-                _core.warn(
-                    f"{type(optimizer).__name__} has a scheduler that prepare has not got. It is "
-                    "in no checkpoint, so a job that resumes would start it again."
-                )
-        self._has_checked_schedulers = True
+        self._prepared.report_missing_schedulers()
         state = {
             "cursor": encode(vars(self._cursor)),
             "dataset": self._feed.reader.save(),
             "job": self._settings(),
-            "prepared": prepared.save(),
+            "prepared": self._prepared.save(),
             "sampler": self._feed.order.save(),
             "seed": str(_core.env.seed),
         }

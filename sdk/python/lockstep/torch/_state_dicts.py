@@ -33,10 +33,16 @@ def load_optimizer(
     if list(map(id, parameters_of(optimizer))) != list(map(id, wanted)):
         raise wrong_setting("the optimiser has other parameters than it had, or another order")
     state = unflatten(saved, optimizer.state_dict(), optimizer)
-    optimizer.load_state_dict(state)
     if not is_standard:
-        return
-    # That has cast each tensor to its parameter's type, and taken text and tuples apart.
+        return optimizer.load_state_dict(state)
+    # It casts each tensor to its parameter's type, and takes apart whatever it can iterate over.
+    safe = {
+        number: {key: None if _is_fragile(value) else value for key, value in own.items()}
+        if isinstance(number, int)
+        else own
+        for number, own in state["state"].items()
+    }
+    optimizer.load_state_dict(state | {"state": safe})
     numbers = [number for group in state["param_groups"] for number in group["params"]]
     for number, parameter in zip(numbers, parameters_of(optimizer), strict=True):
         for key, value in state["state"].get(number, {}).items():
@@ -46,6 +52,10 @@ def load_optimizer(
             )
             if key in loaded and not is_whole:
                 loaded[key] = value
+
+
+def _is_fragile(value: object) -> bool:
+    return isinstance(value, tuple | range | bytes) and type(value) is not tuple
 
 
 def _add_later_parameters(
@@ -91,7 +101,8 @@ def load_other(thing: Any, saved: Any) -> None:
         present = thing.state_dict()
     thing.load_state_dict(unflatten(saved, present, thing))
     if isinstance(thing, LambdaLR) and _core.world.rank == 0:
-        rate, earlier = thing.base_lrs[0] * thing.lr_lambdas[0](thing.last_epoch), thing._last_lr[0]
+        rate = float(thing.base_lrs[0] * thing.lr_lambdas[0](thing.last_epoch))
+        earlier = float(thing.get_last_lr()[0])
         if abs(rate - earlier) > 1e-6 * abs(earlier):
             _core.warn(
                 f"the scheduler's function gives the rate {rate:g} where it gave {earlier:g}, as "

@@ -37,7 +37,7 @@ class Context:
         self.sums = GradientSums(shards)
         self.weight_check = MissingWeightCheck()
         self.wants_to_stop: Callable[[], bool] = lambda: False
-        self.is_in_shard = self.has_dropped = False
+        self.is_in_shard = False
 
         # A rank with no shard cannot know whether the others call backward. So all ranks expect
         # each pass of a step to have a sum if it had one the last time, and else they vote.
@@ -100,12 +100,10 @@ class _Pass:
             raise wrong_argument(
                 f'"{next(iter(late))}" was unfrozen inside `for batch in step`. Do that before.'
             )
-        if not self._context.has_dropped and _core.world.rank == 0:
-            _core.warn(
-                f'the gradient of "{next(iter(not_summed))}" is dropped, since prepare has got no '
-                "optimiser for its module. Give it one, or call requires_grad_(False) on it."
-            )
-        self._context.has_dropped = True
+        self._context.prepared.warn_once(
+            f'the gradient of "{next(iter(not_summed))}" is dropped, since prepare has got no '
+            "optimiser for its module. Give it one, or call requires_grad_(False) on it."
+        )
 
 
 class Step:
