@@ -12,7 +12,9 @@ set(LOCKSTEP_SANITIZE "" CACHE STRING "Sanitizers to build with: address,undefin
 include(sdk/cmake/targets.cmake)
 
 # Each depends only on those above it.
+add_subdirectory(sdk/os)
 add_subdirectory(sdk/plugin)
+add_subdirectory(sdk/collectives)
 add_subdirectory(plugins/cpu)
 if(LOCKSTEP_GPU)
   add_subdirectory(plugins/cuda)

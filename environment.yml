@@ -12,11 +12,11 @@ dependencies:
   - cli11
   - fmt
   - libboost-devel
-  - libhwloc
   - libhwy
   - libsodium
   - nlohmann_json
   - onednn
+  - rapidjson
   - tbb-devel >=2021.8
   - zlib
   - python

@@ -15,12 +15,12 @@ lockstep_plugin(deferred tests/plugins support/deferred_plugin.cpp)
 target_link_libraries(lockstep_deferred PRIVATE Threads::Threads)
 
 add_library(test_support STATIC
-  support/network.cpp support/process.cpp support/ranks.cpp support/surroundings.cpp)
+  support/main.cpp support/network.cpp support/process.cpp support/ranks.cpp support/surroundings.cpp)
 target_include_directories(test_support PUBLIC .)
 target_compile_definitions(test_support PUBLIC
   BUILD_FOLDER="${PROJECT_BINARY_DIR}" SOURCE_FOLDER="${PROJECT_SOURCE_DIR}"
   CMAKE_PROGRAM="${CMAKE_COMMAND}")
-target_link_libraries(test_support PUBLIC Lockstep::kernel GTest::gmock_main Threads::Threads)
+target_link_libraries(test_support PUBLIC Lockstep::kernel GTest::gmock Threads::Threads)
 add_dependencies(test_support lockstep_cpu lockstep_deferred)
 
 # lockstep_tests(NAME SOURCES ... [LIBRARIES ...] [NEEDS ...]): NAME_tests, with the label NAME.
@@ -50,11 +50,17 @@ lockstep_tests(kernel
   SOURCES kernel/config_file_test.cpp kernel/device_test.cpp kernel/env_test.cpp kernel/events_test.cpp kernel/failure_test.cpp
           kernel/graph_test.cpp kernel/memory_test.cpp kernel/random_test.cpp
           kernel/scheduler_test.cpp kernel/settings_test.cpp
-  NEEDS ${flawed_plugins})
+  LIBRARIES lockstep_os
+  NEEDS lockstep_probe ${flawed_plugins})
 target_include_directories(kernel_tests PRIVATE ${PROJECT_SOURCE_DIR}/kernel/src)
 target_include_directories(kernel_tests SYSTEM PRIVATE ${RANDOM123_INCLUDE_DIR})
 
-lockstep_tests(plugin SOURCES sdk/plugin/helper_test.cpp sdk/plugin/types_test.cpp)
+lockstep_tests(plugin
+  SOURCES plugins/cpu/frame_test.cpp sdk/plugin/helper_test.cpp sdk/plugin/types_test.cpp
+  LIBRARIES lockstep_collectives)
+target_include_directories(plugin_tests PRIVATE ${PROJECT_SOURCE_DIR}/plugins/cpu)
+add_test(NAME Filters.ThatMatchNothingFail COMMAND plugin_tests --gtest_filter=Nothing.*)
+set_tests_properties(Filters.ThatMatchNothingFail PROPERTIES LABELS plugin WILL_FAIL ON)
 
 lockstep_tests(tensor
   SOURCES
@@ -107,6 +113,8 @@ lockstep_tests(train
     sdk/train/weights_test.cpp
   LIBRARIES Lockstep::lockstep nlohmann_json::nlohmann_json
   NEEDS lockstep)
+
+add_custom_target(sanitized_tests DEPENDS kernel_tests plugin_tests job_tests train_tests)
 
 lockstep_plugin(faulty tests/plugins tools/faulty_plugin.cpp)
 foreach(tables IN ITEMS plain shorter shortest longer)

@@ -1,8 +1,6 @@
 find_package(Boost 1.74 CONFIG REQUIRED)
 find_package(CLI11 2.1 REQUIRED)
 find_package(nlohmann_json 3.10 REQUIRED)
-find_path(HWLOC_INCLUDE_DIR hwloc.h REQUIRED)
-find_library(HWLOC_LIBRARY hwloc REQUIRED)
 
 lockstep_program(lockstep
   cli/bench.cpp
@@ -16,14 +14,14 @@ lockstep_program(lockstep
   cli/check/extensions.cpp
   cli/check/faults.cpp
   cli/check/memory.cpp
-  cli/check/party.cpp
+  cli/check/participant.cpp
   cli/check/references/arithmetic.cpp
   cli/check/references/creation.cpp
   cli/check/references/learning.cpp
-  cli/check/rig.cpp
+  cli/check/fixture.cpp
   cli/check/streams.cpp
   cli/check/suite.cpp
-  cli/check/trial.cpp
+  cli/check/operation_test.cpp
   cli/check/verdict.cpp
   cli/config.cpp
   cli/doctor.cpp
@@ -35,7 +33,6 @@ lockstep_program(lockstep
   cli/plugins.cpp
   cli/run/agent.cpp
   cli/run/attempt.cpp
-  cli/run/binding.cpp
   cli/run/flags.cpp
   cli/run/follower.cpp
   cli/run/guard.cpp
@@ -46,15 +43,16 @@ lockstep_program(lockstep
   cli/run/rank_process.cpp
   cli/run/relay.cpp
   cli/run/variables.cpp
+  cli/settings/current.cpp
   cli/trace.cpp)
 lockstep_unify(lockstep)
-target_include_directories(lockstep PRIVATE cli ${PROJECT_SOURCE_DIR}/sdk/job/src)
+target_include_directories(lockstep PRIVATE cli probe)
 target_compile_definitions(lockstep PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
-target_link_libraries(lockstep PRIVATE Lockstep::job CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json
-  Boost::headers Threads::Threads ${HWLOC_LIBRARY})
-target_include_directories(lockstep SYSTEM PRIVATE ${HWLOC_INCLUDE_DIR})
+target_link_libraries(lockstep PRIVATE Lockstep::job Lockstep::rendezvous lockstep_collectives
+  lockstep_os Boost::headers CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)
 target_compile_options(lockstep PRIVATE $<$<CONFIG:Release>:-O1>)  # It builds in half the time.
 set_source_files_properties(cli/bench/all_reduce.cpp cli/bench/tasks.cpp
   PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)  # As the peers are.
 
 add_subdirectory(benchmarks)
+add_subdirectory(probe)

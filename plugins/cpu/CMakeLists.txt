@@ -34,6 +34,7 @@ lockstep_plugin(cpu lib/lockstep
 lockstep_unify(lockstep_cpu ${vectorised})
 target_include_directories(lockstep_cpu PRIVATE .)
 target_include_directories(lockstep_cpu SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
+target_link_libraries(lockstep_cpu PRIVATE lockstep_collectives lockstep_os)
 target_link_libraries(lockstep_cpu PRIVATE ${DNNL_LIBRARY} hwy::hwy OpenMP::OpenMP_CXX fmt::fmt
   ${CMAKE_DL_LIBS})
 
@@ -56,7 +57,8 @@ if(GLOO_INCLUDE_DIR AND GLOO_LIBRARY)
     LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/lockstep)
   target_include_directories(transport_gloo PRIVATE .)
   target_include_directories(transport_gloo SYSTEM PRIVATE ${GLOO_INCLUDE_DIR})
-  target_link_libraries(transport_gloo PRIVATE Lockstep::plugin ${GLOO_LIBRARY} fmt::fmt Threads::Threads)
+  target_link_libraries(transport_gloo PRIVATE Lockstep::plugin lockstep_os
+    ${GLOO_LIBRARY} fmt::fmt Threads::Threads)
   add_dependencies(lockstep_cpu transport_gloo)
   install(TARGETS transport_gloo LIBRARY DESTINATION lib/lockstep)
 else()

@@ -34,7 +34,8 @@ function(lockstep_gpu_plugin name folder vendor architectures)
   foreach(source IN LISTS sources)
     if(source MATCHES "\\.cu$")
       lockstep_device_object(source ${source}
-        ${given_COMPILER} INCLUDES ${gpu} ${layer} ${PROJECT_SOURCE_DIR}/sdk/plugin/include)
+        ${given_COMPILER} INCLUDES ${gpu} ${layer} ${PROJECT_SOURCE_DIR}/sdk/plugin/include
+        ${PROJECT_SOURCE_DIR}/sdk/collectives/include)
     endif()
     list(APPEND inputs ${source})
   endforeach()
@@ -44,7 +45,8 @@ function(lockstep_gpu_plugin name folder vendor architectures)
   list(JOIN architectures ", " architectures)
   target_compile_definitions(lockstep_${name} PRIVATE LOCKSTEP_GPU_ARCHITECTURES="${architectures}")
   target_include_directories(lockstep_${name} PRIVATE ${gpu} ${layer})
-  target_link_libraries(lockstep_${name} PRIVATE fmt::fmt Threads::Threads ${CMAKE_DL_LIBS})
+  target_link_libraries(lockstep_${name} PRIVATE lockstep_collectives lockstep_os fmt::fmt
+    Threads::Threads ${CMAKE_DL_LIBS})
 endfunction()
 
 # lockstep_device_object(RESULT SOURCE [command...] INCLUDES folder...): what to add to a target

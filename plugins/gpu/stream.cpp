@@ -78,7 +78,7 @@ void Stream::copy(void* to, const void* from, std::uint64_t bytes) {
 }
 
 void Stream::record(plugin::Event& event) {
-  if (see_guest_off_) std::exchange(see_guest_off_, nullptr)();
+  if (before_record_) std::exchange(before_record_, nullptr)();
   auto& own = static_cast<Event&>(event);
   const Scope scope(context());
   check(GPU(EventRecord)(own.handle_, handle_), "the device refuses an event");

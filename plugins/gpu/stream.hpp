@@ -61,7 +61,7 @@ class Stream final : public plugin::Stream {
 
   // Set while a library may still add work from a thread of its own. The function waits until it
   // no longer can, and runs before an event is recorded.
-  void set_guest(std::function<void()> see_off) { see_guest_off_ = std::move(see_off); }
+  void set_before_record(std::function<void()> function) { before_record_ = std::move(function); }
 
  private:
   void release() noexcept;
@@ -72,7 +72,7 @@ class Stream final : public plugin::Stream {
   std::unique_ptr<vendor::Blas> blas_;
   std::unique_ptr<Scratch> scratch_;
   std::vector<RangeCheck> checks_;
-  std::function<void()> see_guest_off_;
+  std::function<void()> before_record_;
 };
 
 }  // namespace lockstep::gpu

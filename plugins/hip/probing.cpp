@@ -4,7 +4,7 @@
 #include <chrono>
 #include <filesystem>
 
-#include <lockstep/plugin/detail/child.hpp>
+#include <lockstep/os/child.hpp>
 
 #include "vendor.hpp"
 
@@ -24,8 +24,7 @@ const std::filesystem::path kProgram = []() noexcept {
 }  // namespace
 
 void probe(std::optional<int> index) {
-  const auto child =
-      plugin::detail::run_child({kProgram, std::to_string(index.value_or(-1))}, kPatience);
+  const auto child = os::run_child({kProgram, std::to_string(index.value_or(-1))}, kPatience);
   if (child.timed_out)
     throw plugin::Error(LKS_NO_DEVICE,
                         "the HIP runtime hangs while it starts. See what dmesg says of amdgpu.");

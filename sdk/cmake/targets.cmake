@@ -42,8 +42,8 @@ include(${CMAKE_CURRENT_LIST_DIR}/plugin.cmake)
 find_package(fmt REQUIRED)
 find_package(Threads REQUIRED)
 
-# lockstep_unify(TARGET [FILE...]): compiles the target's C++ sources of each folder as one file,
-# but for those given, because the compiler and the linter spend most of their time on headers.
+# lockstep_unify(TARGET [FILE...]): compiles the target's C++ sources of each folder, or of all of src/, as
+# one file, but for those given, because the compiler and the linter spend most of their time on headers.
 # Clang's analyzer looks into included sources only if that file's name has "UnifiedSource".
 function(lockstep_unify target)
   set_target_properties(${target} PROPERTIES UNITY_BUILD ${LOCKSTEP_UNIFY} UNITY_BUILD_MODE GROUP
@@ -53,7 +53,8 @@ function(lockstep_unify target)
   get_target_property(sources ${target} SOURCES)
   list(REMOVE_ITEM sources ${ARGN})
   foreach(source IN LISTS sources)
-    cmake_path(GET source PARENT_PATH folder)
+    string(REGEX REPLACE "^src/.*/" "src/" source_in_top ${source})
+    cmake_path(GET source_in_top PARENT_PATH folder)
     cmake_path(GET folder FILENAME folder)
     set_source_files_properties(${source} PROPERTIES UNITY_GROUP UnifiedSource_${folder})
   endforeach()

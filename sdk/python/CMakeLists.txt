@@ -13,6 +13,7 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS NB_DOMAIN lockstep
   src/data.cpp
   src/environment.cpp
   src/errors.cpp
+  src/host.cpp
   src/instructions.cpp
   src/interpreter.cpp
   src/layers.cpp
@@ -27,7 +28,7 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS NB_DOMAIN lockstep
   src/tensors.cpp
   src/trainer.cpp
   src/world.cpp)
-target_link_libraries(_core PRIVATE Lockstep::lockstep fmt::fmt Threads::Threads)
+target_link_libraries(_core PRIVATE Lockstep::lockstep lockstep_os fmt::fmt Threads::Threads)
 target_compile_definitions(_core PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
 target_link_options(_core PRIVATE LINKER:-z,undefs)  # The interpreter has its symbols.
 # Unlike a RUNPATH, an RPATH leaves the interpreter's own in force. Under conda that finds its newer
@@ -45,6 +46,10 @@ nanobind_add_stub(core_stub MODULE _core OUTPUT ${package}/_core.pyi INCLUDE_PRI
   PYTHON_PATH ${package} DEPENDS _core PATTERN_FILE ${CMAKE_CURRENT_SOURCE_DIR}/src/stub_patterns.txt)
 
 file(MAKE_DIRECTORY ${package})
+file(GLOB old_links ${package}/*.py)
+foreach(link IN LISTS old_links)
+  file(REMOVE ${link})  # Its source may be gone.
+endforeach()
 file(GLOB entries CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/lockstep lockstep/*)
 list(REMOVE_ITEM entries __pycache__)
 foreach(entry IN LISTS entries)

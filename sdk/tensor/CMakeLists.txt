@@ -15,3 +15,8 @@ target_link_libraries(lockstep_tensor PUBLIC Lockstep::kernel)
 add_library(lockstep_checks INTERFACE)
 target_include_directories(lockstep_checks INTERFACE internal)
 target_link_libraries(lockstep_tensor PRIVATE lockstep_checks)
+
+# An option with two names is an anonymous union, which GCC calls uninitialised when a list of
+# designators leaves it out, although it has a default.
+target_compile_options(lockstep_tensor PUBLIC
+  $<$<COMPILE_LANG_AND_ID:CXX,GNU,Clang>:-Wno-missing-field-initializers>)

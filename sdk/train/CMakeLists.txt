@@ -1,31 +1,31 @@
 find_package(nlohmann_json 3.10 REQUIRED)
 
 lockstep_library(train
-  src/callback.cpp
-  src/classifier.cpp
-  src/data_loader.cpp
-  src/dataset.cpp
-  src/dispatcher.cpp
-  src/evaluation.cpp
-  src/gradient_scaler.cpp
-  src/layers.cpp
-  src/metrics.cpp
-  src/metrics_log.cpp
-  src/monitoring.cpp
-  src/optimizers.cpp
-  src/parameter_sets.cpp
-  src/parameters.cpp
-  src/passes.cpp
-  src/progress.cpp
-  src/progress_display.cpp
-  src/resuming.cpp
-  src/samplers.cpp
-  src/step_engine.cpp
-  src/stepper.cpp
-  src/timer.cpp
-  src/trainer.cpp
-  src/training.cpp
-  src/tuning.cpp)
+  src/callbacks/callback.cpp
+  src/callbacks/dispatcher.cpp
+  src/callbacks/metrics_log.cpp
+  src/callbacks/monitoring.cpp
+  src/callbacks/progress.cpp
+  src/callbacks/progress_display.cpp
+  src/callbacks/timer.cpp
+  src/callbacks/tuning.cpp
+  src/data/data_loader.cpp
+  src/data/dataset.cpp
+  src/data/samplers.cpp
+  src/evaluation/evaluation.cpp
+  src/evaluation/metrics.cpp
+  src/models/classifier.cpp
+  src/models/gradient_scaler.cpp
+  src/models/layers.cpp
+  src/models/optimizers.cpp
+  src/models/parameter_sets.cpp
+  src/models/parameters.cpp
+  src/models/passes.cpp
+  src/step/step_engine.cpp
+  src/step/stepper.cpp
+  src/trainer/resuming.cpp
+  src/trainer/trainer.cpp
+  src/trainer/training.cpp)
 lockstep_install_headers()
 target_link_libraries(lockstep_train
   PUBLIC Lockstep::job

@@ -9,8 +9,8 @@
 #include <lockstep/detail/backend.hpp>
 
 #include "kernel/envs.hpp"
-#include "scheduler/appetite.hpp"
-#include "scheduler/grace.hpp"
+#include "scheduler/service_delay.hpp"
+#include "scheduler/throttle.hpp"
 
 namespace lockstep::test {
 namespace {
@@ -149,25 +149,25 @@ TEST(Threads, WithOneWorkCompletesWhileItsSubmitterIsBlockedOnAPipe) {
   for (const int end : ends) close(end);
 }
 
-TEST(Grace, GrowsWhileVisitsKeepComingButEveryOtherOneCanSeeAPause) {
-  using detail::Grace;
-  Grace grace;
-  const auto next_two = [&] { return std::array{grace.next(), grace.next()}; };
-  for (int look = 0; look < 100; ++look) EXPECT_EQ(next_two()[0], Grace::kShortest);
-  EXPECT_EQ(next_two()[1], Grace::kLongest);
-  grace.reset();
-  EXPECT_THAT(next_two(), testing::Each(Grace::kShortest));
+TEST(ServiceDelay, GrowsWhileWaitsKeepComingButEveryOtherOneCanSeeAPause) {
+  using detail::ServiceDelay;
+  ServiceDelay delay;
+  const auto next_two = [&] { return std::array{delay.next(), delay.next()}; };
+  for (int look = 0; look < 100; ++look) EXPECT_EQ(next_two()[0], ServiceDelay::kShortest);
+  EXPECT_EQ(next_two()[1], ServiceDelay::kLongest);
+  delay.reset();
+  EXPECT_THAT(next_two(), testing::Each(ServiceDelay::kShortest));
 }
 
-TEST(Appetite, FadesOverManyScrapsAndReturnsWithRealWork) {
+TEST(Throttle, GrowsOverManySmallBurstsAndEndsWithRealWork) {
   using std::chrono::nanoseconds;
-  detail::Appetite appetite;
-  const auto away_after = [&](int stretches, int pieces, int nanoseconds_each) {
+  detail::Throttle throttle;
+  const auto away_after = [&](int burstes, int pieces, int nanoseconds_each) {
     nanoseconds away{};
-    for (const detail::Clock::time_point start; stretches > 0; --stretches) {
-      appetite.begin(start);
-      appetite.count(pieces);
-      away = appetite.end(start + nanoseconds(pieces * nanoseconds_each));
+    for (const detail::Clock::time_point start; burstes > 0; --burstes) {
+      throttle.begin(start);
+      throttle.count(pieces);
+      away = throttle.end(start + nanoseconds(pieces * nanoseconds_each));
     }
     return away.count();
   };

@@ -1,7 +1,8 @@
 #include <sched.h>
 
+#include <lockstep/os/processors.hpp>
+
 #include "kernel/envs.hpp"
-#include "processors.hpp"
 #include "support/ranks.hpp"
 
 namespace lockstep::test {
@@ -132,24 +133,24 @@ TEST(DefaultThreads, FollowTheAffinityMask) {
 }
 
 TEST(DefaultThreads, DivideTheMaskAndTheQuotaAmongRanks) {
-  EXPECT_EQ((detail::ProcessorBudget{16, std::nullopt}.threads(4, 8)), 4);
-  EXPECT_EQ((detail::ProcessorBudget{16, 3.5}.threads(1, 2)), 2);
-  EXPECT_EQ((detail::ProcessorBudget{2, std::nullopt}.threads(8, 8)), 1);
+  EXPECT_EQ((os::ProcessorBudget{16, std::nullopt}.threads(4, 8)), 4);
+  EXPECT_EQ((os::ProcessorBudget{16, 3.5}.threads(1, 2)), 2);
+  EXPECT_EQ((os::ProcessorBudget{2, std::nullopt}.threads(8, 8)), 1);
 }
 
 TEST(DefaultThreads, TakeTheTightestQuotaOfEitherKindOfControlGroup) {
   const TemporaryFolder root;
   write_file(root / "proc/self/cgroup", "0::/jobs/mine\n");
   write_file(root / "sys/fs/cgroup/jobs/mine/cpu.max", "max 100000\n");
-  EXPECT_EQ(detail::read_quota(root.path()), std::nullopt);
+  EXPECT_EQ(os::read_quota(root.path()), std::nullopt);
   write_file(root / "sys/fs/cgroup/jobs/cpu.max", "250000 100000\n");
   write_file(root / "sys/fs/cgroup/cpu.max", "400000 100000\n");
-  EXPECT_EQ(detail::read_quota(root.path()), 2.5);
+  EXPECT_EQ(os::read_quota(root.path()), 2.5);
 
   write_file(root / "proc/self/cgroup", "5:cpuset:/other\n4:cpu,cpuacct:/docker/id\n");
   write_file(root / "sys/fs/cgroup/cpu/cpu.cfs_quota_us", "50000\n");
   write_file(root / "sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000\n");
-  EXPECT_EQ(detail::read_quota(root.path()), 0.5);
+  EXPECT_EQ(os::read_quota(root.path()), 0.5);
 }
 
 }  // namespace

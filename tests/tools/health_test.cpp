@@ -162,8 +162,9 @@ TEST_F(Numa, ARankIsBoundToItsDevicesNodeOrWarnedOf) {
   for (const int device : {0, 1})
     write_file(root / ("sys/bus/pci/devices/" + address_of(device) + "/numa_node"),
                device == 0 ? "9" : "0");
-  Variables variables = on("simcuda");
-  variables["HWLOC_SYNTHETIC"] = "node:2(indexes=0,9) pu:1";
+  write_file(root / "sys/devices/system/node/node0/cpulist", "0\n");
+  write_file(root / "sys/devices/system/node/node9/cpulist", "1\n");
+  const Variables variables = on("simcuda");
   const auto bound = [&](const Command& options) {
     return run(
         shell(2, "echo $RANK $(sed -n 's/Cpus_allowed_list://p' /proc/self/status)", options),

@@ -169,7 +169,7 @@ TEST_F(Trace, ShowsTheThreadsThatHelpWithAnOperation) {
     const Tensor y = empty(env, {1});
     Operation(env, "deferred.meet")(Type::f32, {y, 4});
   }
-  // The submitter starts the loop without a seat, so the helpers may get all four pieces.
+  // The submitter starts the loop without a permit, so the helpers may get all four pieces.
   EXPECT_GE(std::ranges::count_if(spans(), [](const Json& span) { return span["cat"] == "help"; }),
             3);
 }

@@ -1,5 +1,6 @@
 # None of these is built by default. compare.py builds the peers, and `benchmarks`.
 add_executable(checkpoint_benchmark EXCLUDE_FROM_ALL checkpoint.cpp)
+target_include_directories(checkpoint_benchmark PRIVATE ../cli)
 target_link_libraries(checkpoint_benchmark PRIVATE Lockstep::lockstep)
 
 add_executable(start_env EXCLUDE_FROM_ALL start_env.cpp)

@@ -12,7 +12,11 @@
 
 #include <lockstep/lockstep.hpp>
 
+#include "bench/benchmarks.hpp"
+
 namespace {
+
+using lockstep::bench::median;
 
 namespace fs = std::filesystem;
 using Clock = std::chrono::steady_clock;
@@ -68,11 +72,6 @@ double plain_write(const fs::path& path, std::span<const float> values) {
   return seconds_since(start);
 }
 
-double median(std::vector<double> values) {
-  std::ranges::sort(values);
-  return values.at(values.size() / 2);
-}
-
 void measure(const fs::path& folder) {
   lockstep::Env env;
   Large model(env);
@@ -81,7 +80,7 @@ void measure(const fs::path& folder) {
                                      zeros(env, {kRounds + 1}, lockstep::Type::i64));
   lockstep::Sgd sgd({}, model.head.parameters());
   lockstep::Trainer trainer(
-      join(env), model, sgd, {data, {.batch = 1}},
+      join(env), model, sgd, {data, {.batch_size = 1}},
       {.shards = 1,
        .checkpoints = {.folder = folder, .every_steps = 1, .keep_last = kRounds},
        .progress = lockstep::ProgressStyle::none});

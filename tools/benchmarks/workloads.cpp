@@ -61,10 +61,10 @@ void wide(const lockstep::Env& env, const char* folder) {
   lockstep::Classifier model(lockstep::Sequential(
       Linear(env, "fc1", fashion::kPixels, 1024), ReLU(), Linear(env, "fc2", 1024, 1024), ReLU(),
       Linear(env, "fc3", 1024, 512), ReLU(), Linear(env, "fc4", 512, fashion::kClasses)));
-  lockstep::AdamW optimizer({.rate = 0.001});
-  lockstep::Trainer(join(env), model, optimizer, {training, {.batch = 512}},
+  lockstep::AdamW optimizer({.lr = 0.001});
+  lockstep::Trainer(join(env), model, optimizer, {training, {.batch_size = 512}},
                     {.epochs = 2,
-                     .validation = {{.data = {test, {.batch = 512}}}},
+                     .validation = {{.data = {test, {.batch_size = 512}}}},
                      .progress = lockstep::ProgressStyle::json})
       .fit();
 }

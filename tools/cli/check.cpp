@@ -5,7 +5,7 @@
 
 #include <map>
 
-#include <lockstep/detail/setup.hpp>
+#include <lockstep/detail/plugins.hpp>
 
 #include "check/suite.hpp"
 #include "check/verdict.hpp"

@@ -6,9 +6,9 @@
 #include <memory>
 
 #include <lockstep/config.hpp>
-#include <lockstep/detail/setup.hpp>
 
 #include "commands.hpp"
+#include "settings/current.hpp"
 
 namespace lockstep::cli {
 namespace {

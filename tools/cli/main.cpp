@@ -6,8 +6,8 @@
 #include <exception>
 #include <string_view>
 
-#include <lockstep/detail/setup.hpp>
 #include <lockstep/error.hpp>
+#include <lockstep/os/text.hpp>
 
 #include "commands.hpp"
 #include "run/flags.hpp"
@@ -44,7 +44,7 @@ int dispatch(int argc, char** argv) {
   try {
     if (argc > 1 && argv[1][0] != '-' && std::ranges::count(names, argv[1]) == 0) {
       throw CLI::ValidationError(fmt::format("there is no subcommand \"{}\".{}", argv[1],
-                                             detail::did_you_mean(argv[1], names)));
+                                             os::did_you_mean(argv[1], names)));
     }
     app.parse(static_cast<int>(dashes - argv), argv);
     if (!runs) return status;

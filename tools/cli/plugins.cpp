@@ -7,10 +7,10 @@
 #include <future>
 #include <memory>
 
-#include <lockstep/detail/setup.hpp>
 #include <lockstep/error.hpp>
 
 #include "commands.hpp"
+#include "settings/current.hpp"
 
 namespace lockstep::cli {
 namespace {
@@ -108,7 +108,7 @@ int inspect(const std::string& given, bool as_json) {
 
 fs::path plugin_file(const std::string& given) {
   const bool is_file = given.find('/') != std::string::npos || given.ends_with(".so");
-  fs::path file = is_file ? fs::absolute(given) : detail::plugin_named(given);
+  fs::path file = is_file ? fs::absolute(given) : detail::plugin_named(given, detail::Config({}));
   if (std::error_code ignored; !fs::exists(file, ignored))
     throw Error(ErrorCode::invalid_setting, "there is no file " + file.string());
   return file;

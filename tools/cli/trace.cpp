@@ -44,15 +44,17 @@ class Summary {
     if (category == "phase" || category == "wait" || category == "help") return;
     ++operations_[name].calls;
     operations_[name].time += length;
-    if (const std::uint64_t meeting = std::stoull(details.value("meeting", "0"), nullptr, 16))
-      meetings_[meeting].push_back({rank, start, length});
+    // The second key is that of release 1.
+    const std::string id = details.value("collective", details.value("meeting", "0"));
+    if (const std::uint64_t collective_id = std::stoull(id, nullptr, 16))
+      collectives_[collective_id].push_back({rank, start, length});
   }
 
   [[nodiscard]] bool empty() const { return operations_.empty(); }
 
   // A rank waits in a collective until the last one has come.
   void settle() {
-    for (const auto& [number, arrivals] : meetings_) {
+    for (const auto& [number, arrivals] : collectives_) {
       const Arrival& last = *std::ranges::max_element(arrivals, {}, &Arrival::start);
       for (const Arrival& each : arrivals) {
         const double wait = std::min(last.start - each.start, each.length);
@@ -137,7 +139,7 @@ class Summary {
 
   std::map<std::string, Operation> operations_;
   std::map<int, Rank> ranks_;
-  std::unordered_map<std::uint64_t, std::vector<Arrival>> meetings_;
+  std::unordered_map<std::uint64_t, std::vector<Arrival>> collectives_;
 };
 
 // An event has a line to itself. A rank that was killed while it wrote may have left a broken one.

@@ -1,4 +1,6 @@
 // How an instruction declares the buffers that it uses. Its dependencies come from these alone.
+//
+// Thread safety: any thread may call these.
 #pragma once
 
 #include <cstddef>

@@ -1,4 +1,7 @@
 // Memory that instructions read and write.
+//
+// Thread safety: as for std::shared_ptr. Threads may share const calls; assigning needs the object
+// alone.
 #pragma once
 
 #include <cstddef>

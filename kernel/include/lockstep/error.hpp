@@ -1,4 +1,6 @@
 // The exceptions that Lockstep throws.
+//
+// Thread safety: an error does not change, so threads may share it.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,7 @@
 // What an Env can be told, and what it ends up using. docs/settings.md has the reference.
+//
+// Thread safety: as for std::vector. Threads may share const calls; a change needs the object
+// alone.
 #pragma once
 
 #include <chrono>

@@ -31,7 +31,7 @@ void DeviceQueues::begin(const Node& node) {
     for (std::size_t stream = 0; stream < kStreamCount; ++stream) {
       const Queue& other = queues_[stream];
       if (&other == &queue(node.lane) || after[stream] <= other.completed) continue;
-      events[stream] = other.flights[after[stream] - other.completed - 1].event;
+      events[stream] = other.submissions[after[stream] - other.completed - 1].event;
     }
     queue(node.lane).awaited = events;
   }
@@ -79,7 +79,7 @@ lks_event* DeviceQueues::record_event(Lane lane) {
   return event;
 }
 
-DeviceQueues::Flight& DeviceQueues::end(Node& node) noexcept {
+DeviceQueues::Submission& DeviceQueues::end(Node& node) noexcept {
   lks_event* event = nullptr;
   try {
     event = record_event(node.lane);
@@ -89,35 +89,35 @@ DeviceQueues::Flight& DeviceQueues::end(Node& node) noexcept {
   }
   const std::scoped_lock lock(mutex_);
   Queue& own = queue(node.lane);
-  Flight& flight = own.flights.emplace_back(&node, event, dependencies_of(node));
+  Submission& submission = own.submissions.emplace_back(&node, event, dependencies_of(node));
   ++in_flight_;
   const auto stream = static_cast<std::size_t>(node.lane);
-  const std::uint64_t ticket = own.completed + own.flights.size();
+  const std::uint64_t ticket = own.completed + own.submissions.size();
   for (const Binding& binding : node.bindings) {
     Allocation& allocation = *binding.allocation;
     if (changes(binding.access)) allocation.written = allocation.read = {};
     (changes(binding.access) ? allocation.written : allocation.read)[stream] = ticket;
   }
-  return flight;
+  return submission;
 }
 
-void DeviceQueues::release(Flight& flight) noexcept { flight.released = true; }
+void DeviceQueues::release(Submission& submission) noexcept { submission.released = true; }
 
-std::optional<DeviceQueues::Landed> DeviceQueues::next_landed() noexcept {
+std::optional<DeviceQueues::Completion> DeviceQueues::next_completion() noexcept {
   for (Queue& own : queues_) {
     std::unique_lock lock(mutex_);
-    if (own.flights.empty()) continue;
-    const Flight& flight = own.flights.front();
-    if (!flight.released || !has_passed(flight.after)) continue;
-    if (device_.abandoned()) return Landed{flight.node, device_.loss()};
+    if (own.submissions.empty()) continue;
+    const Submission& submission = own.submissions.front();
+    if (!submission.released || !has_passed(submission.after)) continue;
+    if (device_.abandoned()) return Completion{submission.node, device_.loss()};
     lock.unlock();
     try {
       int32_t complete = 0;
-      call("", device_.backend().event_query, flight.event, &complete);
-      if (complete != 0) return Landed{flight.node, nullptr};
+      call("", device_.backend().event_query, submission.event, &complete);
+      if (complete != 0) return Completion{submission.node, nullptr};
     } catch (const Error& error) {
       if (error.code() == ErrorCode::device_lost) device_.abandon(std::current_exception());
-      return Landed{flight.node, std::current_exception()};
+      return Completion{submission.node, std::current_exception()};
     }
   }
   return std::nullopt;
@@ -126,8 +126,8 @@ std::optional<DeviceQueues::Landed> DeviceQueues::next_landed() noexcept {
 void DeviceQueues::retire(Lane lane) noexcept {
   const std::scoped_lock lock(mutex_);
   Queue& own = queue(lane);
-  if (lks_event* event = own.flights.front().event) spare_events_.push_back(event);
-  own.flights.pop_front();
+  if (lks_event* event = own.submissions.front().event) spare_events_.push_back(event);
+  own.submissions.pop_front();
   ++own.completed;
   --in_flight_;
 }

@@ -14,8 +14,8 @@
 #include <optional>
 #include <vector>
 
-#include "device.hpp"
-#include "scheduler/node.hpp"
+#include "graph/node.hpp"
+#include "plugins/device.hpp"
 
 namespace lockstep::detail {
 
@@ -41,22 +41,22 @@ class DeviceQueues {
 
   // Puts the node in flight, even if it has failed: its successors rely on its waits. It cannot
   // complete until it is released, which leaves the caller time to finish with it.
-  struct Flight;
-  [[nodiscard]] Flight& end(Node& node) noexcept;
-  static void release(Flight& flight) noexcept;
+  struct Submission;
+  [[nodiscard]] Submission& end(Node& node) noexcept;
+  static void release(Submission& submission) noexcept;
 
   [[nodiscard]] bool any() const noexcept { return in_flight_ > 0; }
 
   // A node whose work on the device has ended, and the error if it has failed there. One thread at
   // a time, which must call retire() once it has set the node's marks.
-  struct Landed {
+  struct Completion {
     Node* node;
     std::exception_ptr error;
   };
-  [[nodiscard]] std::optional<Landed> next_landed() noexcept;
+  [[nodiscard]] std::optional<Completion> next_completion() noexcept;
   void retire(Lane lane) noexcept;
 
-  struct Flight {
+  struct Submission {
     Node* const node;
     lks_event* event;  // Null if none could be recorded.
     const Tickets after;
@@ -66,7 +66,7 @@ class DeviceQueues {
  private:
   struct Queue {
     std::mutex stream_lock;
-    std::deque<Flight> flights;  // Guarded by mutex_. The first has ticket completed + 1.
+    std::deque<Submission> submissions;  // Guarded by mutex_. The first has ticket completed + 1.
     std::array<lks_event*, kStreamCount> awaited{};  // Likewise. Not to be recorded again for now.
     std::atomic<std::uint64_t> completed{0};
   };

@@ -3,7 +3,8 @@
 #include <mutex>
 #include <utility>
 
-#include "scheduler/float_mode.hpp"
+#include <lockstep/os/float_mode.hpp>
+
 #include "trace/tracer.hpp"
 
 namespace lockstep::detail {
@@ -16,7 +17,7 @@ void Executor::publish(Node& node) noexcept {
     poller_.ring();
   } else {
     ready_.insert(slot);
-    workers_.recruit();
+    workers_.wake_worker();
   }
 }
 
@@ -31,7 +32,7 @@ Node* Executor::run(Node& node) noexcept {
   if (node.asynchronous) return issue(node);
   node.prefetch_for_completion();
   static_cast<void>(step(node, true, nullptr));
-  if (node.lane == Lane::host) DefaultFloatMode::restore();
+  if (node.lane == Lane::host) os::DefaultFloatMode::restore();
   node.mark_outputs();
   return complete(node);
 }
@@ -76,17 +77,17 @@ void Executor::fail(Node& node, FailurePtr failure) noexcept {
 Node* Executor::issue(Node& node) noexcept {
   std::unique_lock lock(queues_.stream_lock(node.lane));
   static_cast<void>(step(node, true, nullptr));
-  DeviceQueues::Flight& flight = queues_.end(node);
+  DeviceQueues::Submission& submission = queues_.end(node);
   lock.unlock();
   // The successors of a failed node stay blocked until it completes, when its marks are final.
   Node* next = node.failure ? nullptr : release(node.on_issue);
-  DeviceQueues::release(flight);
+  DeviceQueues::release(submission);
   poller_.ring();
   waiters_.ring();
   return next;
 }
 
-void Executor::land(Node& node, const std::exception_ptr& error) noexcept {
+void Executor::complete_on_device(Node& node, const std::exception_ptr& error) noexcept {
   if (!node.failure) {
     FailurePtr reason = node.failed_input();
     // An error of a node that ran on failed input says nothing new.
@@ -141,12 +142,12 @@ Progress Executor::advance(Exchange& exchange) noexcept {
     return progress;
   }
   // Only the poller uses the communication stream, so it needs no stream lock.
-  if (exchange.flight == nullptr && progress >= Progress::enqueued) {
-    exchange.flight = &queues_.end(node);
+  if (exchange.submission == nullptr && progress >= Progress::enqueued) {
+    exchange.submission = &queues_.end(node);
     if (!node.failure) publish_any(release(node.on_issue));
     if (progress == Progress::enqueued) progress = Progress::moving;
   }
-  if (progress == Progress::done) DeviceQueues::release(*exchange.flight);
+  if (progress == Progress::done) DeviceQueues::release(*exchange.submission);
   return progress == Progress::enqueued ? Progress::waiting : progress;
 }
 
@@ -169,9 +170,9 @@ bool Executor::poll() noexcept {
     exchange = progress == Progress::done ? exchanges_.erase(exchange) : exchange + 1;
   }
   while (queues_.any()) {
-    const auto landed = queues_.next_landed();
-    if (!landed) break;
-    land(*landed->node, landed->error);
+    const auto completion = queues_.next_completion();
+    if (!completion) break;
+    complete_on_device(*completion->node, completion->error);
     moved = true;
   }
   if (moved) moves_.store(moves() + 1, std::memory_order_relaxed);

@@ -7,24 +7,24 @@
 #include <exception>
 #include <vector>
 
-#include <lockstep/plugin/detail/doorbell.hpp>
+#include <lockstep/os/backoff.hpp>
+#include <lockstep/os/doorbell.hpp>
 
-#include "device.hpp"
-#include "failure.hpp"
-#include "scheduler/backoff.hpp"
+#include "errors/failure.hpp"
+#include "plugins/device.hpp"
 #include "scheduler/device_queues.hpp"
 #include "scheduler/window.hpp"
 #include "scheduler/workers.hpp"
 
 namespace lockstep::detail {
 
-// Thread-safe. There are two kinds of work. Computing needs a seat, and may take long. Polling, of
-// collectives and of device events, needs none and never blocks; one thread at a time does it.
+// Thread-safe. There are two kinds of work. Computing needs a permit, and may take long. Polling,
+// of collectives and of device events, needs none and never blocks; one thread at a time does it.
 class Executor {
  public:
   // `waiters` is rung when an instruction completes, and `poller` when there is something to poll.
-  Executor(Device& device, Window& window, Workers& workers, plugin::detail::Doorbell& waiters,
-           plugin::detail::Doorbell& poller)
+  Executor(Device& device, Window& window, Workers& workers, os::Doorbell& waiters,
+           os::Doorbell& poller)
       : device_(device),
         window_(window),
         tracer_(window.tracer()),
@@ -68,7 +68,7 @@ class Executor {
   // A node on the communication lane that is under way.
   struct Exchange {
     Node* node = nullptr;
-    DeviceQueues::Flight* flight = nullptr;
+    DeviceQueues::Submission* submission = nullptr;
     bool begun = false;
     Tickets after{};
   };
@@ -77,7 +77,7 @@ class Executor {
   void fail(Node& node, FailurePtr failure) noexcept;
   [[nodiscard]] Progress advance(Exchange& exchange) noexcept;
   [[nodiscard]] Node* issue(Node& node) noexcept;
-  void land(Node& node, const std::exception_ptr& error) noexcept;
+  void complete_on_device(Node& node, const std::exception_ptr& error) noexcept;
   [[nodiscard]] Node* complete(Node& node) noexcept;
   [[nodiscard]] Node* release(EdgeList& successors) noexcept;
   void publish_any(Node* node) noexcept;
@@ -86,8 +86,8 @@ class Executor {
   Window& window_;
   Tracer* const tracer_;
   Workers& workers_;
-  plugin::detail::Doorbell& waiters_;
-  plugin::detail::Doorbell& poller_;
+  os::Doorbell& waiters_;
+  os::Doorbell& poller_;
   FailureLog failures_;
   DeviceQueues queues_;
   FailurePtr dropped_;  // Set before dropping_, and then fixed.
@@ -97,7 +97,7 @@ class Executor {
   SlotSet ready_;
   SlotSet ready_exchanges_;
 
-  SpinLock polling_;
+  os::SpinLock polling_;
   std::vector<Exchange> exchanges_;  // Guarded by polling_, like the next.
   std::size_t exchange_cursor_ = 0;
   std::atomic<std::uint64_t> moves_{0};  // Written only with polling_.

@@ -6,7 +6,7 @@
 
 #include <lockstep/detail/backend.hpp>
 
-#include "scheduler/backoff.hpp"
+#include "graph/node.hpp"
 
 namespace lockstep::detail {
 

@@ -2,7 +2,9 @@
 
 #include <mutex>
 
-#include "scheduler/node.hpp"
+#include <lockstep/os/backoff.hpp>
+
+#include "graph/node.hpp"
 
 namespace lockstep::detail {
 
@@ -27,10 +29,10 @@ void ParallelLoops::run(std::uint64_t count, void (*body)(void*, std::uint64_t),
     loop.next = open_.load();
     open_ = &loop;
   }
-  workers_.recruit();
+  workers_.wake_worker();
   waiters_.ring();
   while (run_piece(&loop)) continue;
-  for (Backoff backoff; loop.unfinished > 0;) {
+  for (os::Backoff backoff; loop.unfinished > 0;) {
     if (backoff.spin()) continue;
     const auto ticket = waiters_.ticket();
     if (loop.unfinished > 0) waiters_.sleep(ticket);
@@ -49,7 +51,7 @@ bool ParallelLoops::run_piece(Loop* own) noexcept {
   }
   lock.unlock();
 
-  if (any()) workers_.recruit();
+  if (any()) workers_.wake_worker();
   const InsideInstruction inside;
   loop->body(loop->argument, index);
   if (--loop->unfinished == 0) waiters_.ring();

@@ -1,12 +1,12 @@
-// Spreads the pieces of one large operation over the threads that have a seat.
+// Spreads the pieces of one large operation over the threads that have a permit.
 #pragma once
 
 #include <atomic>
 #include <cstdint>
 
-#include <lockstep/plugin/detail/doorbell.hpp>
+#include <lockstep/os/backoff.hpp>
+#include <lockstep/os/doorbell.hpp>
 
-#include "scheduler/backoff.hpp"
 #include "scheduler/workers.hpp"
 
 namespace lockstep::detail {
@@ -15,8 +15,7 @@ namespace lockstep::detail {
 class ParallelLoops {
  public:
   // `waiters` is rung when a loop opens or ends.
-  ParallelLoops(Workers& workers, plugin::detail::Doorbell& waiters)
-      : workers_(workers), waiters_(waiters) {}
+  ParallelLoops(Workers& workers, os::Doorbell& waiters) : workers_(workers), waiters_(waiters) {}
 
   // The ABI's parallel_for.
   void run(std::uint64_t count, void (*body)(void*, std::uint64_t), void* argument) noexcept;
@@ -32,8 +31,8 @@ class ParallelLoops {
   bool run_piece(Loop* own) noexcept;
 
   Workers& workers_;
-  plugin::detail::Doorbell& waiters_;
-  SpinLock lock_;
+  os::Doorbell& waiters_;
+  os::SpinLock lock_;
   std::atomic<Loop*> open_{nullptr};  // The loops with pieces left. Changed under lock_.
 };
 

@@ -5,18 +5,21 @@
 
 #include <thread>
 
-#include "forking.hpp"
-#include "internals.hpp"
-#include "scheduler/grace.hpp"
-#include "scheduler/visit.hpp"
+#include <lockstep/os/backoff.hpp>
+#include <lockstep/os/float_mode.hpp>
+
+#include "errors/forking.hpp"
+#include "memory/internals.hpp"
+#include "scheduler/service_delay.hpp"
+#include "scheduler/waiter.hpp"
 #include "trace/tracer.hpp"
 
 namespace lockstep::detail {
 namespace {
 
-// How long the service thread leaves the polling to a visitor before it looks whether that still
+// How long the service thread leaves the polling to a waiter before it looks whether that still
 // polls. That is longer than the longest nap.
-constexpr std::chrono::milliseconds kNeglect{30};
+constexpr std::chrono::milliseconds kPollCheckPeriod{30};
 
 // How many successors a worker runs in a row before it looks at older work.
 constexpr int kLongestRun = 256;
@@ -32,11 +35,11 @@ void check_outside(std::string_view action) {
 
 }  // namespace
 
-Scheduler::Scheduler(Crew& crew, Device& device, MemoryPool& memory, std::size_t held_bytes_limit,
-                     Tracer* tracer)
-    : workers_(crew.workers),
-      loops_(crew.loops),
-      waiters_(crew.waiters),
+Scheduler::Scheduler(ThreadPool& pool, Device& device, MemoryPool& memory,
+                     std::size_t held_bytes_limit, Tracer* tracer)
+    : workers_(pool.workers),
+      loops_(pool.loops),
+      waiters_(pool.waiters),
       device_(device),
       memory_(memory),
       held_bytes_limit_(held_bytes_limit),
@@ -52,9 +55,9 @@ Scheduler::Scheduler(Crew& crew, Device& device, MemoryPool& memory, std::size_t
 Node& Scheduler::enter(const Instruction& instruction, bool asynchronous) {
   while (true) {
     if (Node* node = window_.enter(instruction, asynchronous)) return *node;
-    Visit visit(*this);
-    visit.until_or_interrupted([this] { return window_.has_room(); });
-    visit.let_drain();
+    Waiter waiter(*this);
+    waiter.until_or_interrupted([this] { return window_.has_room(); });
+    waiter.let_drain();
   }
 }
 
@@ -66,7 +69,7 @@ std::unique_lock<std::recursive_mutex> Scheduler::take_turn() {
 void Scheduler::submit(const Instruction& instruction) {
   check_outside("submit");
   const auto within_bytes = [this] { return memory_.held_bytes() <= held_bytes_limit_; };
-  if (!within_bytes()) Visit(*this).until_or_interrupted(within_bytes);
+  if (!within_bytes()) Waiter(*this).until_or_interrupted(within_bytes);
 
   std::unique_lock turn(turn_, std::defer_lock);
   if (stopped_ || !device_.host_addressable()) turn.lock();
@@ -88,7 +91,7 @@ void Scheduler::wait_while_interruptible(const Buffer& buffer, bool selective) {
   SlotMask needed;
   const NodeId writer = window_.pending_writer(*Internals::allocation(buffer), needed);
   if (writer == 0) return;
-  (selective ? Visit(*this, needed, writer + 1) : Visit(*this)).until_or_interrupted([&] {
+  (selective ? Waiter(*this, needed, writer + 1) : Waiter(*this)).until_or_interrupted([&] {
     return window_.has_finished(writer);
   });
 }
@@ -99,7 +102,7 @@ void Scheduler::await(const Instruction& instruction) {
   Node& node = enter(instruction, false);
   // The submitter's own blocker stays, so no other thread ever takes this node.
   const auto due = [&node] { return node.blockers.load() == 1; };
-  if (!due()) Visit(*this, window_.ancestors(node), node.id).until(due);
+  if (!due()) Waiter(*this, window_.ancestors(node), node.id).until(due);
   if (const FailurePtr failure = executor_.run_awaited(node)) failure->raise();
 }
 
@@ -115,7 +118,7 @@ void Scheduler::wait(const Buffer& buffer, bool selective) {
   SlotMask needed;
   if (const NodeId writer = window_.attach(watch, selective ? &needed : nullptr)) {
     const auto is_over = [&] { return window_.has_finished(writer); };
-    (selective ? Visit(*this, needed, writer + 1) : Visit(*this)).until(is_over);
+    (selective ? Waiter(*this, needed, writer + 1) : Waiter(*this)).until(is_over);
   }
   if (const FailurePtr dropped = executor_.dropped()) dropped->raise();
   if (watch.failure) watch.failure->raise();
@@ -126,19 +129,19 @@ void Scheduler::drain(bool is_interruptible) {
   const NodeId horizon = window_.horizon();
   const auto done = [&] { return window_.is_finished_below(horizon); };
   if (done()) return;
-  Visit visit(*this, kAllSlots, horizon);
+  Waiter waiter(*this, kAllSlots, horizon);
   // Checking takes the window's lock, so it is done once for each batch.
   const auto is_done_after_batch = [&] {
-    visit.linger();
+    waiter.linger();
     return done();
   };
-  is_interruptible ? visit.until_or_interrupted(is_done_after_batch)
-                   : visit.until(is_done_after_batch);
+  is_interruptible ? waiter.until_or_interrupted(is_done_after_batch)
+                   : waiter.until(is_done_after_batch);
 }
 
 void Scheduler::help_until(const std::function<bool()>& condition) {
   check_outside("wait");
-  Visit(*this).until_or_interrupted(condition);
+  Waiter(*this).until_or_interrupted(condition);
 }
 
 bool Scheduler::has_work() noexcept { return executor_.ready().any() || loops_.any(); }
@@ -147,13 +150,13 @@ int Scheduler::work(std::size_t& cursor) noexcept {
   const auto slot = executor_.ready().take(cursor);
   if (!slot) return help_loop() ? 1 : 0;
   cursor = (*slot + 1) % kSlots;
-  if (has_work()) workers_.recruit();
+  if (has_work()) workers_.wake_worker();
   Node* node = &window_.at(*slot);
   int count = 0;
   while (node != nullptr && count < kLongestRun) {
     node = executor_.run(*node);
     ++count;
-    if (workers_.overstaffed()) break;
+    if (workers_.is_oversubscribed()) break;
   }
   if (node != nullptr) {
     executor_.publish(*node);
@@ -172,31 +175,31 @@ bool Scheduler::help_loop() noexcept {
 }
 
 void Scheduler::serve() noexcept {
-  std::uint32_t seen = 0;  // The visits that had ended when this thread last held back.
+  std::uint32_t seen = 0;  // The waits that had ended when this thread last held back.
   std::uint32_t polls_seen = 0;
-  const DefaultFloatMode mode;
-  Backoff backoff;
-  Grace grace;
+  const os::DefaultFloatMode mode;
+  os::Backoff backoff;
+  ServiceDelay delay;
   while (!stopped_) {
-    const std::uint32_t ended = visits_ended_;
-    const auto unchanged = [&] { return !stopped_ && visits_ended_ == ended; };
-    const bool attended = visits_begun_ != ended;
+    const std::uint32_t ended = waits_ended_;
+    const auto unchanged = [&] { return !stopped_ && waits_ended_ == ended; };
+    const bool attended = waits_begun_ != ended;
     if (ended != seen && (attended || !workers_.standby())) {
       seen = ended;
       const auto ticket = stopper_.ticket();
-      if (!stopped_) stopper_.sleep(ticket, grace.next());
+      if (!stopped_) stopper_.sleep(ticket, delay.next());
       continue;
     }
-    grace.reset();
+    delay.reset();
     if (!attended) workers_.open_standby();
-    // A visitor that is deep in one long instruction does not poll.
-    const std::uint32_t polls = visitors_polls_.load(std::memory_order_relaxed);
+    // A waiter that is deep in one long instruction does not poll.
+    const std::uint32_t polls = waiters_polls_.load(std::memory_order_relaxed);
     const bool covered = std::exchange(polls_seen, polls) != polls && attended;
     if (covered || !executor_.needs_polling()) {
       const auto ticket = poller_.ticket();
-      if (unchanged() && covered) poller_.sleep(ticket, kNeglect);
+      if (unchanged() && covered) poller_.sleep(ticket, kPollCheckPeriod);
       if (unchanged() && !covered && !executor_.needs_polling()) poller_.sleep(ticket);
-      // A ring in the middle of a visit is for work that the visitor polls itself.
+      // A ring in the middle of a wait is for work that the waiter polls itself.
       if (attended) seen = ended - 1;
       backoff.reset();
     } else if (executor_.poll()) {
@@ -220,7 +223,7 @@ void Scheduler::stop() {
   stop_threads();
   drain(false);  // What other threads have submitted meanwhile.
   service_.join();
-  for (Backoff backoff; !workers_.has_stopped();) {
+  for (os::Backoff backoff; !workers_.has_stopped();) {
     if (!backoff.spin()) std::this_thread::sleep_for(backoff.nap());
   }
   workers_.release_threads();
@@ -235,8 +238,8 @@ bool Scheduler::abandon(std::chrono::nanoseconds patience) noexcept {
   service_.join();
   const auto deadline = Clock::now() + patience;
   const NodeId horizon = window_.horizon();
-  for (Backoff backoff; !window_.is_finished_below(horizon) || !workers_.has_stopped();) {
-    // Skipping an instruction computes nothing, so it needs no seat.
+  for (os::Backoff backoff; !window_.is_finished_below(horizon) || !workers_.has_stopped();) {
+    // Skipping an instruction computes nothing, so it needs no permit.
     std::size_t cursor = 0;
     if (executor_.poll() || work(cursor) > 0 || backoff.spin()) continue;
     if (Clock::now() > deadline) return false;

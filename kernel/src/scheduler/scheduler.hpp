@@ -1,8 +1,8 @@
-// Decides which thread runs what: workers, visitors, and the service thread.
+// Decides which thread runs what: workers, waiters, and the service thread.
 //
-// A visitor is a user's thread that waits inside the scheduler. It polls, and it computes what it
-// waits for. The service thread stands in when there is no visitor: it polls, and it opens the last
-// seat to a standby worker. It holds back for a moment after each visit, since in a busy job the
+// A waiter is a user's thread that waits inside the scheduler. It polls, and it computes what it
+// waits for. The service thread stands in when there is no waiter: it polls, and it opens the last
+// permit to a standby worker. It holds back for a moment after each wait, since in a busy job the
 // next one comes at once, and a hand-over between threads would cost more than the delay.
 #pragma once
 
@@ -16,12 +16,12 @@
 #include <thread>
 
 #include <lockstep/detail/task.hpp>
-#include <lockstep/plugin/detail/doorbell.hpp>
+#include <lockstep/os/doorbell.hpp>
 
-#include "device.hpp"
-#include "memory_pool.hpp"
-#include "scheduler/crew.hpp"
+#include "memory/memory_pool.hpp"
+#include "plugins/device.hpp"
 #include "scheduler/executor.hpp"
+#include "scheduler/thread_pool.hpp"
 #include "scheduler/window.hpp"
 #include "scheduler/workers.hpp"
 
@@ -31,7 +31,7 @@ namespace lockstep::detail {
 class Scheduler final : WorkSource {
  public:
   // It must be stopped or abandoned before it is destroyed.
-  Scheduler(Crew& crew, Device& device, MemoryPool& memory, std::size_t held_bytes_limit,
+  Scheduler(ThreadPool& pool, Device& device, MemoryPool& memory, std::size_t held_bytes_limit,
             Tracer* tracer);
   Scheduler(const Scheduler&) = delete;
   Scheduler& operator=(const Scheduler&) = delete;
@@ -53,9 +53,9 @@ class Scheduler final : WorkSource {
   // Waits for all that has been submitted so far.
   void drain(bool is_interruptible);
 
-  // Helps with any instruction until the condition holds, which wake_waiters() must announce.
+  // Helps with any instruction until the condition holds, which the waiters' doorbell must
+  // announce.
   void help_until(const std::function<bool()>& condition);
-  void wake_waiters() noexcept { waiters_.ring(); }
 
   // Both stop the threads; from then on, submit runs an instruction at once. stop first finishes
   // the pending work. abandon waits only for what is running, and returns false if that has not
@@ -67,11 +67,11 @@ class Scheduler final : WorkSource {
   [[nodiscard]] Executor& executor() noexcept { return executor_; }
 
  private:
-  class Visit;
+  class Waiter;
 
   [[nodiscard]] bool has_work() noexcept override;
   int work(std::size_t& cursor) noexcept override;
-  void seat_freed() noexcept override { waiters_.ring(); }
+  void permit_freed() noexcept override { waiters_.ring(); }
 
   [[nodiscard]] Node& enter(const Instruction& instruction, bool asynchronous);
   void wait_while_interruptible(const Buffer& buffer, bool selective);
@@ -81,19 +81,19 @@ class Scheduler final : WorkSource {
 
   Workers& workers_;
   ParallelLoops& loops_;
-  plugin::detail::Doorbell& waiters_;
+  os::Doorbell& waiters_;
   Device& device_;
   MemoryPool& memory_;
   const std::size_t held_bytes_limit_;
   std::atomic<bool> stopped_{false};
 
-  alignas(64) plugin::detail::Doorbell poller_;  // Wakes the service thread for something to poll.
-  plugin::detail::Doorbell stopper_;             // Wakes it while it holds back.
+  alignas(64) os::Doorbell poller_;  // Wakes the service thread for something to poll.
+  os::Doorbell stopper_;             // Wakes it while it holds back.
 
-  alignas(64) std::atomic<std::uint32_t> visits_begun_{0};
-  std::atomic<std::uint32_t> visits_ended_{0};
-  std::atomic<std::uint32_t> visitors_polls_{0};  // Only its changes matter.
-  std::atomic<std::size_t> visitors_cursor_{0};
+  alignas(64) std::atomic<std::uint32_t> waits_begun_{0};
+  std::atomic<std::uint32_t> waits_ended_{0};
+  std::atomic<std::uint32_t> waiters_polls_{0};  // Only its changes matter.
+  std::atomic<std::size_t> waiters_cursor_{0};
 
   Window window_;
   Executor executor_;

@@ -4,7 +4,7 @@
 #include <bit>
 #include <mutex>
 
-#include "internals.hpp"
+#include "memory/internals.hpp"
 #include "trace/tracer.hpp"
 
 namespace lockstep::detail {

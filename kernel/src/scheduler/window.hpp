@@ -8,10 +8,10 @@
 
 #include <lockstep/detail/backend.hpp>
 #include <lockstep/detail/task.hpp>
+#include <lockstep/os/backoff.hpp>
 
-#include "scheduler/backoff.hpp"
-#include "scheduler/node.hpp"
-#include "scheduler/slot_set.hpp"
+#include "graph/node.hpp"
+#include "graph/slot_set.hpp"
 
 namespace lockstep::detail {
 
@@ -79,7 +79,7 @@ class Window {
   const std::unique_ptr<std::array<Node, kSlots>> nodes_{new std::array<Node, kSlots>};
   SlotSet finished_;  // Completed, and not yet reclaimed.
 
-  alignas(64) SpinLock lock_;  // Guards the rest, and the submitters' side of each allocation.
+  alignas(64) os::SpinLock lock_;  // Guards the rest, and the submitters' side of each allocation.
   SlotMask free_ = kAllSlots;
   std::size_t cursor_ = 0;
   NodeId horizon_ = kSlots;

@@ -1,12 +1,12 @@
 // Keeps the number of computing threads at `threads`, and starts workers when there is work.
 //
-// Protocol. A thread computes only while it has one of `threads` seats. Workers may take all but
-// the last seat, which is kept for a visitor: a user's thread that helps while it waits. That saves
-// a hand-over between threads for each wait. The last seat opens to a standby worker when the
-// visitor sleeps, cannot use it, or has been away for a while, and closes when a visitor returns.
+// Protocol. A thread computes only while it has one of `threads` permits. Workers may take all but
+// the last permit, which is kept for a waiter: a user's thread that helps while it waits. That
+// saves a hand-over between threads for each wait. The last permit opens to a standby worker when
+// the waiter sleeps, cannot use it, or has been away for a while, and closes when a waiter returns.
 //
-// No work is stranded: whoever adds work calls recruit() afterwards, whoever gives up a seat looks
-// for work afterwards, and all these steps are sequentially consistent.
+// No work is stranded: whoever adds work calls wake_worker() afterwards, whoever gives up a permit
+// looks for work afterwards, and all these steps are sequentially consistent.
 #pragma once
 
 #include <atomic>
@@ -24,8 +24,8 @@ class WorkSource {
   // Runs some of it, and returns how many pieces. `cursor` belongs to the calling worker.
   virtual int work(std::size_t& cursor) noexcept = 0;
 
-  // A seat has become free.
-  virtual void seat_freed() noexcept = 0;
+  // A permit has become free.
+  virtual void permit_freed() noexcept = 0;
 
  protected:
   ~WorkSource() = default;
@@ -36,7 +36,7 @@ class Workers {
   // `threads` may later be changed, up to most_threads.
   Workers(int threads, int most_threads) : threads_(threads), arena_(std::in_place, most_threads) {}
 
-  // No worker is recruited before this.
+  // No worker is woken before this.
   void start(WorkSource& source) noexcept {
     source_ = &source;
     stopping_ = false;
@@ -45,21 +45,23 @@ class Workers {
   [[nodiscard]] int threads() const noexcept { return threads_; }
   void set_threads(int threads) noexcept { threads_ = threads; }
 
-  // Starts a worker, unless one is looking for work already or no seat is open to it.
-  void recruit() noexcept;
+  // Starts a worker, unless one is looking for work already or no permit is open to it.
+  void wake_worker() noexcept;
 
-  // Whether a worker should give its seat back.
-  [[nodiscard]] bool overstaffed() const noexcept { return seats_.load().workers > worker_limit(); }
-  [[nodiscard]] bool any() const noexcept { return seats_.load().workers > 0; }
+  // Whether a worker should give its permit back.
+  [[nodiscard]] bool is_oversubscribed() const noexcept {
+    return permits_.load().workers > worker_limit();
+  }
+  [[nodiscard]] bool any() const noexcept { return permits_.load().workers > 0; }
 
   [[nodiscard]] bool standby() const noexcept { return standby_; }
   void open_standby() noexcept;
   void close_standby() noexcept;
 
-  // For visitors.
-  [[nodiscard]] bool has_free_seat() const noexcept { return is_free(seats_.load()); }
-  [[nodiscard]] bool take_seat() noexcept;
-  void leave_seat() noexcept;
+  // For waiters.
+  [[nodiscard]] bool has_free_permit() const noexcept { return is_free(permits_.load()); }
+  [[nodiscard]] bool acquire_permit() noexcept;
+  void release_permit() noexcept;
 
   // No worker starts after this. Once has_stopped(), none touches this object again.
   void stop() noexcept { stopping_ = true; }
@@ -67,33 +69,33 @@ class Workers {
   void release_threads() noexcept { arena_.reset(); }
 
  private:
-  struct alignas(4) Seats {
+  struct alignas(4) Permits {
     std::int16_t workers = 0;
-    std::int16_t visitors = 0;
+    std::int16_t waiters = 0;
   };
 
   [[nodiscard]] int worker_limit() const noexcept {
     return stopping_ ? 0 : threads_ - (standby_ ? 0 : 1);
   }
-  [[nodiscard]] bool is_free(Seats seats) const noexcept {
-    return seats.workers + seats.visitors < threads_;
+  [[nodiscard]] bool is_free(Permits permits) const noexcept {
+    return permits.workers + permits.waiters < threads_;
   }
 
-  // Adds to the seats if the condition holds for them.
+  // Adds to the permits if the condition holds for them.
   template <class Condition>
-  bool change_seats(int workers, int visitors, const Condition& condition) noexcept;
+  bool change_permits(int workers, int waiters, const Condition& condition) noexcept;
 
   void serve() noexcept;
-  void offer_seat() noexcept;
+  void offer_permit() noexcept;
 
   WorkSource* source_ = nullptr;
   std::atomic<int> threads_;
   std::atomic<bool> standby_{true};
   std::atomic<bool> stopping_{true};
-  std::atomic<Seats> seats_{Seats{}};
+  std::atomic<Permits> permits_{Permits{}};
   std::atomic<int> alive_{0};  // Arena tasks, and calls that may be about to enqueue one.
   std::optional<Arena> arena_;
-  alignas(64) std::atomic<int> searching_{0};  // Workers with a seat and nothing to do.
+  alignas(64) std::atomic<int> searching_{0};  // Workers with a permit and nothing to do.
 };
 
 }  // namespace lockstep::detail

@@ -7,9 +7,8 @@
 #include <atomic>
 #include <condition_variable>
 
-#include <lockstep/plugin/detail/blocked_signals.hpp>
-
-#include "logger.hpp"
+#include <lockstep/detail/logger.hpp>
+#include <lockstep/os/blocked_signals.hpp>
 
 namespace lockstep::detail {
 namespace {
@@ -41,17 +40,25 @@ std::string microseconds(std::chrono::nanoseconds time) {
   return fmt::format(FMT_COMPILE("{}.{:03}"), count / 1000, count % 1000);
 }
 
+os::TraceFile& trace_file_at(const std::string& path) {
+  try {
+    return os::TraceFile::at(path);
+  } catch (const std::runtime_error& error) {
+    throw Error(ErrorCode::invalid_setting, error.what());
+  }
+}
+
 }  // namespace
 
 Tracer::Tracer(const std::string& path, const Settings& settings)
     : settings_(settings),
-      file_(TraceFile::at(path)),
+      file_(trace_file_at(path)),
       origin_(Clock::now() - (std::chrono::system_clock::now().time_since_epoch() -
                               std::chrono::nanoseconds(file_.origin()))) {
   write(
       'M', 0, origin_,
       fmt::format(R"("name":"process_name","args":{{"name":"rank {}"}})", settings.placement.rank));
-  const plugin::detail::BlockedSignals blocked;
+  const os::BlockedSignals blocked;
   flusher_ = std::jthread([this](const std::stop_token& stop) {
     std::condition_variable_any never;
     std::unique_lock lock(mutex_);
@@ -159,10 +166,11 @@ void Tracer::note_end(const Node& node) noexcept {
   const int collective = std::exchange(slot.track, 0);
   std::string more;
   if (collective != 0)
-    more = fmt::format(R"(,"args":{{"meeting":"{:x}","busy":{}}})", node.task->meeting(),
+    more = fmt::format(R"(,"args":{{"collective":"{:x}","busy":{}}})", node.task->collective_id(),
                        microseconds(std::exchange(slot.busy, {})));
   if (node.failure) {
-    // The culprit may never have come to the meeting. A message's waits name their peer themselves.
+    // The culprit may never have come to the collective. A message's waits name their peer
+    // themselves.
     const int culprit = node.failure->error.rank();
     const bool blames = collective != 0 && culprit >= 0 && culprit != settings_.placement.rank &&
                         node.task->peer() < 0;

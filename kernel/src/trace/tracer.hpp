@@ -8,11 +8,11 @@
 #include <thread>
 #include <vector>
 
+#include <lockstep/os/backoff.hpp>
+#include <lockstep/os/trace_file.hpp>
 #include <lockstep/settings.hpp>
 
-#include "scheduler/backoff.hpp"
-#include "scheduler/node.hpp"
-#include "trace/trace_file.hpp"
+#include "graph/node.hpp"
 
 namespace lockstep::detail {
 
@@ -75,7 +75,7 @@ class Tracer {
   void write_out(bool is_due);
 
   const Settings& settings_;
-  TraceFile& file_;
+  os::TraceFile& file_;
   const Time origin_;
   std::array<Slot, kSlots> slots_;
 

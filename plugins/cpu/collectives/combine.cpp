@@ -68,7 +68,7 @@ void Combiner::operator()(std::byte* out, std::span<const Term> terms, std::size
 // NOLINTNEXTLINE(misc-no-recursion): as deep as the tree.
 void Combiner::combine_block(std::byte* out, std::span<const Term> terms, std::size_t offset,
                              std::size_t size) const {
-  const auto children = plugin::detail::children_of(terms);
+  const auto children = collectives::children_of(terms);
   alignas(64) std::array<std::array<std::byte, kBlock>, 2> partial;
   std::array<const std::byte*, 2> operands{};
   for (std::size_t i = 0; i < 2; ++i) {

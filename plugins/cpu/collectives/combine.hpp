@@ -4,12 +4,12 @@
 #include <cstddef>
 #include <span>
 
+#include <lockstep/collectives/tree_layout.hpp>
 #include <lockstep/plugin/abi.h>
-#include <lockstep/plugin/detail/tree_layout.hpp>
 
 namespace lockstep::cpu {
 
-using plugin::detail::Term;
+using collectives::Term;
 
 class Combiner {
  public:

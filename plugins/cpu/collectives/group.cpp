@@ -79,7 +79,7 @@ bool Group::is_alive(int rank) const {
 
 void Group::attach(int peer, std::span<const std::byte> bytes) { mirror_->attach(peer, bytes); }
 
-void Group::post(std::uint64_t round, const plugin::detail::Call& call) {
+void Group::post(std::uint64_t round, const collectives::Call& call) {
   Slot& own = slot(rank_, round);
   own.call = call;
   own.round = round;
@@ -152,7 +152,7 @@ bool Watch::is_due(const Group& group) {
 }
 
 std::optional<plugin::Error> Watch::verdict(const Group& group, int peer,
-                                            const plugin::detail::Call& call) const {
+                                            const collectives::Call& call) const {
   const auto error = [&](lks_status code, std::string_view fate, std::string_view advice = "") {
     return plugin::Error(code,
                          fmt::format("rank {} {} while rank {} needed it for {}{}", peer, fate,

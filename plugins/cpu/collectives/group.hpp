@@ -17,8 +17,8 @@
 #include <string_view>
 #include <vector>
 
-#include <lockstep/plugin/detail/call.hpp>
-#include <lockstep/plugin/detail/doorbell.hpp>
+#include <lockstep/collectives/call.hpp>
+#include <lockstep/os/doorbell.hpp>
 #include <lockstep/plugin/error.hpp>
 
 #include "collectives/segment.hpp"
@@ -30,7 +30,7 @@ struct alignas(128) Slot {
   static constexpr std::size_t kBytes = std::size_t{64} << 10U;
 
   std::atomic<std::uint64_t> round;  // The latest that this slot has carried, counted from 1.
-  plugin::detail::Call call;
+  collectives::Call call;
   alignas(32) std::array<std::byte, kBytes + 32> bytes;
 
   [[nodiscard]] std::byte* data(std::size_t size) { return bytes.data() + (size <= 32 ? 0 : 32); }
@@ -76,7 +76,7 @@ class Group {
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] std::chrono::duration<double> timeout() const { return timeout_; }
 
-  [[nodiscard]] plugin::detail::Doorbell& doorbell() const { return header_.doorbell; }
+  [[nodiscard]] os::Doorbell& doorbell() const { return header_.doorbell; }
   [[nodiscard]] Slot& slot(int rank, std::uint64_t round) const {
     return members_[rank]->slots[round % 2];
   }
@@ -89,7 +89,7 @@ class Group {
   void show(int peer, const std::byte* data, std::size_t size) {
     if (mirror_) attach(peer, {data, size});
   }
-  void post(std::uint64_t round, const plugin::detail::Call& call);
+  void post(std::uint64_t round, const collectives::Call& call);
 
   void write_pipe(int to, std::span<const std::byte> bytes);
   void read_pipe(int from, std::span<std::byte> bytes);
@@ -126,7 +126,7 @@ class Group {
 
  private:
   struct alignas(128) Header {
-    plugin::detail::Doorbell doorbell;
+    os::Doorbell doorbell;
     alignas(128) std::atomic<std::int32_t> verdict;  // 1 + the rank whose cause came first, or 0.
   };
 
@@ -167,7 +167,7 @@ class Watch {
 
   // Why the peer will never answer, or nothing while it still may.
   [[nodiscard]] std::optional<plugin::Error> verdict(const Group& group, int peer,
-                                                     const plugin::detail::Call& call) const;
+                                                     const collectives::Call& call) const;
 
  private:
   using Clock = std::chrono::steady_clock;

@@ -9,7 +9,7 @@
 namespace lockstep::cpu {
 namespace {
 
-using plugin::detail::Call;
+using collectives::Call;
 
 // Moving a part of the ring at a time lets both ends work at once.
 constexpr std::size_t kMostAtOnce = Pipe::kBytes / 4;
@@ -58,7 +58,7 @@ bool Messages::advance(Transfer& transfer) {
     Call sent = expected;
     move(reinterpret_cast<std::byte*>(&sent));
     if (sent != expected)
-      group_.raise(plugin::detail::disagreement(transfer.peer, sent, group_.rank(), transfer.call));
+      group_.raise(collectives::disagreement(transfer.peer, sent, group_.rank(), transfer.call));
   } else {
     move(transfer.data + (transfer.done - sizeof(Call)));
   }

@@ -26,7 +26,7 @@ class Messages final : public plugin::Request {
   struct Transfer {
     int peer;
     Pipe* pipe;
-    plugin::detail::Call call;
+    collectives::Call call;
     std::byte* data;
     std::size_t size;      // With the Call.
     std::size_t done = 0;  // Likewise.

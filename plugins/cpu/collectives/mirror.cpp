@@ -35,15 +35,6 @@ Bytes bytes_of(const T& object) {
 
 }  // namespace
 
-struct Mirror::Head {
-  enum class Kind : std::uint64_t { slot, mailbox, written, read, failure, goodbye, heard_goodbye };
-
-  Kind kind;
-  std::uint64_t number = 0;  // A round, or a pipe's counter.
-  std::uint64_t offset = 0;  // In the slot, or from the first mailbox.
-  plugin::detail::Call call{};
-};
-
 Mirror::Mirror(Group& group, const lks_group& given) : group_(group), peers_(given.size) {
   for (int rank = 0; rank < given.size; ++rank) {
     if (given.hosts[rank] == given.hosts[given.rank]) continue;
@@ -103,10 +94,31 @@ void Mirror::report_failure(const Cause& cause) noexcept {
   for (const int peer : remote_) send(peer, {Head::Kind::failure}, bytes_of(cause));
 }
 
+FrameLimits Mirror::limits_for(int peer) const {
+  const auto mailbox = [&](std::uint64_t from, std::uint64_t to) {
+    return (from * group_.size() + to) * group_.mailbox_bytes();
+  };
+  const Pipe& from = group_.pipe(peer, group_.rank());
+  const Pipe& to = group_.pipe(group_.rank(), peer);
+  return {.slot_bytes = sizeof(Slot::bytes),
+          .mailbox_bytes = group_.mailbox_bytes(),
+          .mailboxes = {mailbox(peer, group_.rank()), mailbox(group_.rank(), peer)},
+          .pipe_room = Pipe::kBytes - (from.written - from.read),
+          .read = to.read,
+          .written = to.written,
+          .cause_bytes = sizeof(Cause)};
+}
+
 void Mirror::receive(int peer, Bytes frame) {
+  const auto refuse = [&](std::string_view flaw) {
+    group_.fail(LKS_PEER_FAILED, fmt::format("rank {} has sent a bad frame: {}", peer, flaw), peer);
+  };
   Head head{};
+  if (frame.size() < sizeof(head)) return refuse("it is too short");
   std::memcpy(&head, frame.data(), sizeof(head));
   const Bytes body = frame.subspan(sizeof(head));
+  if (const auto flaw = flaw_in(head, body.size(), limits_for(peer)); !flaw.empty())
+    return refuse(flaw);
   switch (head.kind) {
     case Head::Kind::slot:
     case Head::Kind::mailbox: {
@@ -123,6 +135,8 @@ void Mirror::receive(int peer, Bytes frame) {
     case Head::Kind::failure: {
       Cause cause{};
       std::memcpy(&cause, body.data(), sizeof(cause));
+      cause.error.message[sizeof(cause.error.message) - 1] = '\0';
+      if (cause.error.rank >= group_.size()) cause.error.rank = peer;
       group_.adopt_failure(cause);
       break;
     }

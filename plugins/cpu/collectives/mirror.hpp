@@ -10,6 +10,7 @@
 #include <memory>
 #include <vector>
 
+#include "collectives/frame.hpp"
 #include "collectives/group.hpp"
 #include "collectives/wire.hpp"
 
@@ -42,7 +43,7 @@ class Mirror {
   void report_failure(const Cause& cause) noexcept;
 
  private:
-  struct Head;
+  using Head = FrameHead;
 
   struct Peer {
     std::unique_ptr<Member> member;
@@ -53,6 +54,7 @@ class Mirror {
   };
 
   void send(int peer, const Head& head, Bytes body = {}) noexcept;
+  [[nodiscard]] FrameLimits limits_for(int peer) const;
   void receive(int peer, Bytes frame);
 
   Group& group_;

@@ -16,7 +16,7 @@
 
 namespace lockstep::cpu {
 
-using plugin::detail::TreeLayout;
+using collectives::TreeLayout;
 
 // What a reduction would otherwise allocate each time. Only one is open at a time.
 struct ReductionScratch {

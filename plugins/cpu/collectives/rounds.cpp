@@ -1,6 +1,6 @@
 #include "collectives/rounds.hpp"
 
-#include <lockstep/plugin/detail/prefetch.hpp>
+#include <lockstep/os/prefetch.hpp>
 
 namespace lockstep::cpu {
 
@@ -23,7 +23,7 @@ int Rounds::test() {
       break;
     }
     // All have finished reading it, and none polls it yet.
-    plugin::detail::prefetch_to_write(&group_.slot(group_.rank(), round_ + 1));
+    os::prefetch_to_write(&group_.slot(group_.rank(), round_ + 1));
     check_agreement();
     group_.note_collected();
     if (collect()) return LKS_REQUEST_DONE;
@@ -38,10 +38,10 @@ bool Rounds::all_have_posted() {
 }
 
 void Rounds::check_agreement() const {
-  const plugin::detail::Call& first = group_.slot(0, round_).call;
+  const collectives::Call& first = group_.slot(0, round_).call;
   for (int rank = 1; rank < group_.size(); ++rank) {
-    const plugin::detail::Call& other = group_.slot(rank, round_).call;
-    if (other != first) group_.raise(plugin::detail::disagreement(0, first, rank, other));
+    const collectives::Call& other = group_.slot(rank, round_).call;
+    if (other != first) group_.raise(collectives::disagreement(0, first, rank, other));
   }
 }
 

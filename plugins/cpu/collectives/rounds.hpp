@@ -20,7 +20,7 @@ namespace lockstep::cpu {
 class Rounds : public plugin::Request {
  public:
   Rounds(Group& group, const lks_collective& collective)
-      : group_(group), call_(plugin::detail::Call::of(collective)) {}
+      : group_(group), call_(collectives::Call::of(collective)) {}
 
   [[nodiscard]] int test() final;
   void wait(std::chrono::nanoseconds limit) noexcept final;
@@ -52,7 +52,7 @@ class Rounds : public plugin::Request {
   void check_absent();
 
   Group& group_;
-  const plugin::detail::Call call_;
+  const collectives::Call call_;
   std::uint64_t round_ = 0;
   bool posted_ = false;
   int present_ = 0;  // The ranks below this are known to have posted.

@@ -10,8 +10,8 @@
 #include <cstddef>
 #include <utility>
 
+#include <lockstep/os/own_descriptor.hpp>
 #include <lockstep/plugin/abi.h>
-#include <lockstep/plugin/detail/own_descriptor.hpp>
 
 namespace lockstep::cpu {
 
@@ -33,7 +33,7 @@ class Segment {
   void open(const lks_group& group);
 
   const std::size_t bytes_;
-  plugin::detail::OwnDescriptor file_;
+  os::OwnDescriptor file_;
   std::byte* data_ = nullptr;
 };
 

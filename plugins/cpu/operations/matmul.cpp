@@ -21,18 +21,18 @@ namespace {
 
 // What sgemm needs of a thread, which may be the user's: one OpenMP thread, and no signal.
 // oneDNN 2.6's kernels for AVX2 corrupt memory if a handler runs on their stack.
-class Seclusion {
+class SgemmScope {
  public:
-  Seclusion() {
+  SgemmScope() {
     omp_set_num_threads(1);
     sigset_t blocked{};
     sigfillset(&blocked);
     for (const int fault : {SIGSEGV, SIGBUS, SIGILL, SIGFPE}) sigdelset(&blocked, fault);
     pthread_sigmask(SIG_BLOCK, &blocked, &mask_);
   }
-  Seclusion(const Seclusion&) = delete;
-  Seclusion& operator=(const Seclusion&) = delete;
-  ~Seclusion() {
+  SgemmScope(const SgemmScope&) = delete;
+  SgemmScope& operator=(const SgemmScope&) = delete;
+  ~SgemmScope() {
     pthread_sigmask(SIG_SETMASK, &mask_, nullptr);
     omp_set_num_threads(threads_);
   }
@@ -104,7 +104,7 @@ void multiply(float* c, int64_t stride, Panel a, Panel b, int64_t k) {
   const bool copies_a = a.is_aliased() && std::min(b.width, k) >= kLeastReuse;
   const bool copies_b = b.is_aliased() && std::min(a.width, k) >= kLeastReuse;
   std::array<std::vector<float>, 2> room;
-  const Seclusion seclusion;
+  const SgemmScope scope;
   for (int64_t done = 0, depth = 0; done < k; done += depth) {
     depth = copies_a || copies_b ? std::min(kSlab, k - done) : k;
     const Panel left = copies_a ? a.from(done).copied(depth, room[0]) : a.from(done);

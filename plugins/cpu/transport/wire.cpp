@@ -19,8 +19,8 @@
 #include <mutex>
 #include <thread>
 
-#include <lockstep/plugin/detail/blocked_signals.hpp>
-#include <lockstep/plugin/detail/own_descriptor.hpp>
+#include <lockstep/os/blocked_signals.hpp>
+#include <lockstep/os/own_descriptor.hpp>
 #include <lockstep/plugin/host.hpp>
 
 #include "transport/descriptors.hpp"
@@ -29,7 +29,7 @@ namespace lockstep::cpu {
 namespace {
 
 namespace transport = gloo::transport;
-using plugin::detail::BlockedSignals;  // Gloo would let a write to a dead peer raise SIGPIPE.
+using os::BlockedSignals;  // Gloo would let a write to a dead peer raise SIGPIPE.
 
 struct Prefix {
   std::uint64_t size;  // Of what follows.
@@ -49,7 +49,8 @@ struct Frame {
 
 class GlooWire final : public Wire {
  public:
-  explicit GlooWire(const Setup& setup) : receive_(setup.receive), lose_(setup.lose) {
+  explicit GlooWire(const Setup& setup)
+      : longest_frame_(setup.longest_frame), receive_(setup.receive), lose_(setup.lose) {
     const lks_group& group = setup.group;
     const plugin::Store store(group.store);
     {
@@ -107,6 +108,7 @@ class GlooWire final : public Wire {
       const Frame& frame = peer.outgoing.emplace_back(*context_, prefix.size);
       std::memcpy(frame.bytes.get(), &prefix, sizeof(prefix));
       std::ranges::copy(body, std::ranges::copy(head, frame.bytes.get() + sizeof(prefix)).out);
+      ++peer.sent;
       frame.buffer->send(rank, 0);
     } catch (const std::exception&) {
       peer.is_lost = true;  // Its thread reports that, after the frames that have come.
@@ -119,6 +121,7 @@ class GlooWire final : public Wire {
   struct Peer {
     std::vector<Frame> incoming;
     std::atomic<std::uint64_t> received = 0;
+    std::atomic<std::uint64_t> sent = 0;
     std::atomic<std::uint64_t> arrived = 0;  // Of those sent.
     std::thread thread;
 
@@ -160,6 +163,7 @@ class GlooWire final : public Wire {
         if (!frame.buffer->waitRecv(std::chrono::milliseconds(kForever))) break;
         Prefix prefix{};
         std::memcpy(&prefix, frame.bytes.get(), sizeof(prefix));
+        if (prefix.size > longest_frame_ || prefix.received > peer.sent) break;
         peer.arrived = prefix.received;
         ++peer.received;
         receive_(rank, {frame.bytes.get() + sizeof(prefix), prefix.size});
@@ -169,10 +173,11 @@ class GlooWire final : public Wire {
     if (!is_ending_) lose_(rank);
   }
 
+  const std::size_t longest_frame_;
   const std::function<void(int, Bytes)> receive_;
   const std::function<void(int)> lose_;
   std::shared_ptr<transport::Context> context_;
-  std::deque<plugin::detail::OwnDescriptor> descriptors_;
+  std::deque<os::OwnDescriptor> descriptors_;
   std::map<int, Peer> peers_;
   std::atomic<bool> is_ending_ = false;
 };

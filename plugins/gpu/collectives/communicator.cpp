@@ -59,10 +59,10 @@ class Communicator::Request final : public plugin::Request {
     stream.record(marks_->before);
     number_ = link_->begin(
         collective.kind == LKS_RECEIVE
-            ? plugin::detail::Call::message(LKS_RECEIVE, collective.type, collective.receive_count)
-            : plugin::detail::Call::of(collective));
+            ? collectives::Call::message(LKS_RECEIVE, collective.type, collective.receive_count)
+            : collectives::Call::of(collective));
     // The host records an event before this request is enqueued only if it has failed.
-    stream.set_guest([link = owner.link_] {
+    stream.set_before_record([link = owner.link_] {
       link->fail({LKS_ABORTED, "a collective was given up"});
       link->close();
     });
@@ -90,7 +90,7 @@ class Communicator::Request final : public plugin::Request {
       if (link_ != nullptr) link_->end();
       state_ = LKS_REQUEST_DONE;
     } else if (state_ == LKS_REQUEST_WAITING && (link_ == nullptr || link_->has_job_ended())) {
-      stream_.set_guest(nullptr);
+      stream_.set_before_record(nullptr);
       stream_.record(marks_->after);
       state_ = LKS_REQUEST_ENQUEUED;
     }

@@ -120,7 +120,7 @@ void Link::check() {
   throw plugin::Error(failure_->code, failure_->what());
 }
 
-std::uint64_t Link::begin(const plugin::detail::Call& call) {
+std::uint64_t Link::begin(const collectives::Call& call) {
   const std::scoped_lock lock(mutex_);
   open_.emplace_back(call);
   return ended_ + open_.size() - 1;
@@ -217,7 +217,7 @@ void Link::watch() noexcept {  // NOLINT(bugprone-exception-escape): only if mem
     // Ticks are counted, and not the clock, so that time spent stopped by Ctrl-Z is not.
     if (!open_.empty()) stalled_ += kTick;
     if (stalled_ <= timeout_) continue;
-    const std::optional<plugin::detail::Call> oldest = open_.front();
+    const std::optional<collectives::Call> oldest = open_.front();
     lock.unlock();
     fail({LKS_TIMEOUT,
           fmt::format("{} did not finish on the devices within {:g} s. If it is only slow, raise "

@@ -13,7 +13,7 @@
 #include <mutex>
 #include <optional>
 
-#include <lockstep/plugin/detail/call.hpp>
+#include <lockstep/collectives/call.hpp>
 
 #include "collectives/nccl.hpp"
 #include "device.hpp"
@@ -42,7 +42,7 @@ class Link {
 
   // The timeout applies to the oldest collective that has begun and not ended. begin() returns the
   // collective's number, and note_progress() starts its time anew.
-  [[nodiscard]] std::uint64_t begin(const plugin::detail::Call& call);
+  [[nodiscard]] std::uint64_t begin(const collectives::Call& call);
   [[nodiscard]] bool is_oldest(std::uint64_t number);
   void note_progress() noexcept;
   void end() noexcept;
@@ -72,7 +72,7 @@ class Link {
   std::condition_variable for_others_;
   std::function<void()> job_;
   bool calling_ = false;
-  std::deque<std::optional<plugin::detail::Call>> open_;  // An empty one is the joining.
+  std::deque<std::optional<collectives::Call>> open_;  // An empty one is the joining.
   std::uint64_t ended_ = 0;
   Clock::duration stalled_{};
   std::optional<plugin::Error> failure_;

@@ -36,10 +36,10 @@ void add_messages(Steps& steps, const lks_collective& collective, const Place& p
                            {false, output, collective.receive_count * element, collective.from}});
   }
   if (collective.count != collective.receive_count) {
-    throw plugin::detail::disagreement(
-        place.rank, plugin::detail::Call::message(LKS_SEND, collective.type, collective.count),
+    throw collectives::disagreement(
+        place.rank, collectives::Call::message(LKS_SEND, collective.type, collective.count),
         place.rank,
-        plugin::detail::Call::message(LKS_RECEIVE, collective.type, collective.receive_count));
+        collectives::Call::message(LKS_RECEIVE, collective.type, collective.receive_count));
   }
   steps.copy(output, input, collective.count * element);
 }

@@ -96,7 +96,7 @@ class TreeReduction {
     std::byte* const mark = free_;
     if (terms.size() > kMostTerms) {
       std::vector<Term> halves;
-      for (const auto child : plugin::detail::children_of(terms)) {
+      for (const auto child : collectives::children_of(terms)) {
         std::byte* partial = take(bytes);
         add_combination(partial, {child.begin(), child.end()}, bytes);
         halves.push_back({{child.front().shards.begin, child.back().shards.end}, partial});
@@ -164,7 +164,7 @@ class TreeReduction {
   Steps& steps_;
   const lks_collective& collective_;
   const Place& place_;
-  const plugin::detail::TreeLayout layout_;
+  const collectives::TreeLayout layout_;
   const plugin::Range held_;
   const std::size_t bytes_;  // Of the output.
   const bool scatters_;

@@ -51,7 +51,7 @@ void compile(Program& program, std::span<const Term> terms) {
     program.terms[program.size++] = terms[0].data;
     return;
   }
-  const auto [left, right] = plugin::detail::children_of(terms);
+  const auto [left, right] = collectives::children_of(terms);
   compile(program, left);
   compile(program, right);
   ++program.merges[program.size - 1];

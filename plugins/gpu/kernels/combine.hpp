@@ -4,13 +4,13 @@
 #include <cstddef>
 #include <span>
 
-#include <lockstep/plugin/detail/tree_layout.hpp>
+#include <lockstep/collectives/tree_layout.hpp>
 
 #include "stream.hpp"
 
 namespace lockstep::gpu {
 
-using plugin::detail::Term;
+using collectives::Term;
 
 inline constexpr std::size_t kMostTerms = 8;
 

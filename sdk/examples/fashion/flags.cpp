@@ -44,7 +44,8 @@ std::optional<int> parse_flags(int argc, char** argv, Flags& flags) {
          "Folder of the four IDX files, gzipped or not (" + flags.data.string() + ")")
       ->type_name("DIR");
   add_number(app, "--epochs", flags.epochs, 0, kMost, "Passes over the training data (5)");
-  add_number(app, "--batch", flags.batch, 1, kMost, "Samples in a step, over all ranks (128)");
+  add_number(app, "--batch-size", flags.batch, 1, kMost, "Samples in a step, over all ranks (128)");
+  add_number(app, "--batch", flags.batch, 1, kMost, "The same, by another name");
   add_number(app, "--shards", flags.shards, 1, kMostShards,
              "Parts of a batch: the most ranks that can share it (4)");
   add_number(app, "--seed", flags.seed, std::uint64_t{0}, ~std::uint64_t{0},

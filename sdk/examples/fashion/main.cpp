@@ -28,7 +28,7 @@ lockstep::TrainOptions options_of(const fashion::Flags& flags, const lockstep::D
       .shards = flags.shards,
       .accumulate = flags.accumulate,
       .precision = flags.precision,
-      .validation = {{.data = {test, {.batch = flags.batch}}}},
+      .validation = {{.data = {test, {.batch_size = flags.batch}}}},
       .checkpoints = {.folder = flags.checkpoint_dir,
                       .every_steps = flags.checkpoint_every,
                       .every_epochs = flags.checkpoint_every > 0 ? 0 : 1},
@@ -52,8 +52,8 @@ void train(const fashion::Flags& flags) {
       Linear(env, "fc1", fashion::kPixels, 256), ReLU(), Dropout(flags.dropout),  //
       Linear(env, "fc2", 256, 128), ReLU(), Dropout(flags.dropout),               //
       Linear(env, "fc3", 128, fashion::kClasses)));
-  lockstep::Sgd optimizer({.rate = 0.05, .momentum = 0.9});
-  lockstep::Trainer trainer(world, model, optimizer, {training, {.batch = flags.batch}},
+  lockstep::Sgd optimizer({.lr = 0.05, .momentum = 0.9});
+  lockstep::Trainer trainer(world, model, optimizer, {training, {.batch_size = flags.batch}},
                             options_of(flags, test));
   trainer.fit();
 

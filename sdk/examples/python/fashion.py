@@ -34,7 +34,7 @@ def main() -> None:
     trainer = lockstep.Trainer(
         lockstep.Classifier(network),
         lockstep.Sgd(0.05, momentum=0.9),
-        lockstep.DataLoader(load(flags.data, "train", flags.train_limit), batch=128),
+        lockstep.DataLoader(load(flags.data, "train", flags.train_limit), batch_size=128),
         epochs=flags.epochs,
         validation=load(flags.data, "t10k", flags.test_limit),
         checkpoints=flags.checkpoint_dir,

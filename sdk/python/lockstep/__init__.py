@@ -84,13 +84,13 @@ from lockstep._core import (
     zeros,
 )
 from lockstep._data import DataLoader
-from lockstep._evaluation import Evaluator, Metric, evaluate
 from lockstep._life_cycle import set_backend
 from lockstep._models import Model, Outputs
 from lockstep._ranks import DevicePlacement, all_device_placement, rank_zero_call
 from lockstep._seeding import seed_everything
 from lockstep._tensors import from_dlpack, tensor
-from lockstep._trainer import Trainer
+from lockstep._trainer.evaluation import Evaluator, Metric, evaluate
+from lockstep._trainer.trainer import Trainer
 from lockstep.multiprocessing import spawn, which_numa
 
 __version__: str = _core.version

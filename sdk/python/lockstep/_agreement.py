@@ -19,6 +19,7 @@ from lockstep._tensors import as_numpy
 _MOST_BYTES = 16 << 20
 _MOST_SAMPLES = 256
 _MOST_SECONDS = 0.5
+_READINGS = 32  # Of a sample that differs, before it counts as not random.
 
 # The digest of each of these samples, or None for one that cannot be read.
 Digests = Callable[[list[int]], Generator[int | None, None, None]]
@@ -81,7 +82,8 @@ def _rank_with_other_samples(size: int, digests: Digests) -> int | None:
     for place, everyone in enumerate(zip(*_core.gather(own), strict=False)):
         if None not in everyone and (rank := _first_to_differ(list(everyone))) is not None:
             # A dataset with a generator of its own gives other values at each reading.
-            repeats = list(digests([indices[place]] * 2)) == [own[place]] * 2
+            with closing(digests([indices[place]] * _READINGS)) as reading:
+                repeats = all(digest == own[place] for digest in reading)
             return rank if all(_core.gather(repeats)) else None
     return None
 

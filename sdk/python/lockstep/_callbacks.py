@@ -5,7 +5,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from lockstep import _core
 from lockstep._batches import required_arguments
@@ -14,12 +14,27 @@ from lockstep._models import Driver, OutputParts, Outputs, Parts, outputs_of
 from lockstep._seeding import reseed, stream_for
 from lockstep._states import decode, encode
 
-if TYPE_CHECKING:
-    from lockstep._trainer import Trainer
-
 Filter = Callable[[int], bool]
 
 EVENTS = _core.event_names()
+
+
+def progress_style(name: str) -> _core.ProgressStyle:
+    if name not in _core.ProgressStyle.__members__:
+        raise wrong_setting(f"progress is {name!r}, not auto, bar, log, json or none")
+    return _core.ProgressStyle[name]
+
+
+class EventSource(Protocol):
+    """What the callbacks of this package need of the trainer."""
+
+    _shards: int
+    _validation: list[Any]
+
+    @property
+    def state(self) -> _core.TrainState: ...
+
+    def calls(self, event: str) -> int: ...
 
 
 def number_of(event: str) -> int:
@@ -135,7 +150,7 @@ class Hook:
 
     def __init__(
         self,
-        trainer: "Trainer",
+        trainer: EventSource,
         driver: Driver,
         name: str,
         event: str,
@@ -185,7 +200,7 @@ class Hook:
 class Listening:
     """A Callback as C++ has it, which calls save and load."""
 
-    def __init__(self, callback: Callback, trainer: "Trainer", driver: Driver) -> None:
+    def __init__(self, callback: Callback, trainer: EventSource, driver: Driver) -> None:
         self._callback = callback
         for event in callback.filters:
             number_of(event)

@@ -9,18 +9,20 @@ from typing import Any
 from lockstep import _batches, _core
 from lockstep._agreement import check_same_on_all_ranks, digest_of
 from lockstep._core import RandomStream, Sampling
-from lockstep._errors import wrong_argument, wrong_setting
+from lockstep._errors import one_of, wrong_argument, wrong_setting
 from lockstep._models import Driver, Parts
 from lockstep._seeding import reseed, stream_for
 from lockstep._states import decode, encode
 
+Collate = Callable[[Sequence[Any]], Any]
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, init=False)
 class DataLoader:
-    """Cuts a dataset into batches of `batch` samples over all ranks.
+    """Cuts a dataset into batches of `batch_size` samples over all ranks, by default 128.
 
     The dataset is a `TensorDataset`, or has `__len__` and `__getitem__`. The order is by default
-    random in training, and else sequential.
+    random in training, and else sequential. `batch` and `collate` are other names.
     """
 
     dataset: Any
@@ -29,7 +31,37 @@ class DataLoader:
     drop_last: bool = False
     sampler: Any = None
     batch_sampler: Any = None
-    collate: Callable[[Sequence[Any]], Any] | None = None
+    collate: Collate | None = None
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = None,
+        *,
+        drop_last: bool = False,
+        sampler: Any = None,
+        batch_sampler: Any = None,
+        collate_fn: Collate | None = None,
+        batch: int | None = None,
+        collate: Collate | None = None,
+    ) -> None:
+        size = one_of(batch_size=batch_size, batch=batch)
+        vars(self).update(
+            dataset=dataset,
+            batch=128 if size is None else size,
+            drop_last=drop_last,
+            sampler=sampler,
+            batch_sampler=batch_sampler,
+            collate=one_of(collate_fn=collate_fn, collate=collate),
+        )
+
+    @property
+    def batch_size(self) -> int:
+        return self.batch
+
+    @property
+    def collate_fn(self) -> Collate | None:
+        return self.collate
 
 
 def _with_epochs(dataset: Any) -> list[Any]:
@@ -56,7 +88,7 @@ class Reader:
     def __init__(self, loader: DataLoader, driver: Driver) -> None:
         self.loader = loader
         self.with_epochs = _with_epochs(loader.dataset)
-        self._driver = driver
+        self.driver = driver
 
     def set_epoch(self, number: int) -> None:
         self.load([number] * len(self.with_epochs))
@@ -79,7 +111,7 @@ class Reader:
         """These will be fetched, in this order."""
 
     def fetch(self, indices: list[int], epoch: RandomStream) -> Parts:
-        return self._driver.parts_of_batch(self.read(indices, epoch))
+        return self.driver.parts_of_batch(self.read(indices, epoch))
 
     def read(self, indices: list[int], epoch: RandomStream) -> Any:
         samples = []
@@ -141,20 +173,11 @@ def is_loader(data: Any) -> bool:
     return isinstance(data, (DataLoader, torch.utils.data.DataLoader) if torch else DataLoader)
 
 
-def _reader_of(data: Any, driver: Driver) -> Reader:
-    if is_loader(data) and not isinstance(data, DataLoader):
-        from lockstep.torch._loader import TorchReader
-
-        return TorchReader(data, driver)
-    return Reader(data if isinstance(data, DataLoader) else DataLoader(data), driver)
-
-
 class Feed:
     """A loader as C++ has it, with all that this borrows."""
 
-    def __init__(self, data: Any, driver: Driver, saves: bool = False) -> None:
-        self.reader = _reader_of(data, driver)
-        loader = self.reader.loader
+    def __init__(self, reader: Reader, saves: bool = False) -> None:
+        self.reader, loader = reader, reader.loader
         dataset = loader.dataset
         if not isinstance(dataset, _core.NativeDataset):
             if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
@@ -164,8 +187,10 @@ class Feed:
                 )
             dataset = _core.DatasetBridge(self.reader, len(dataset))
         elif loader.collate is not None:
-            raise wrong_argument("a TensorDataset makes its batches itself, and takes no `collate`")
-        elif driver.keeps_integers and isinstance(dataset, _core.TensorDataset):
+            raise wrong_argument(
+                "a TensorDataset makes its batches itself, and takes no `collate_fn`"
+            )
+        elif reader.driver.keeps_integers and isinstance(dataset, _core.TensorDataset):
             dataset = _core.keeping_integers(dataset)
 
         sampler, batcher = loader.sampler, loader.batch_sampler

@@ -1,9 +1,11 @@
 """The errors that the package raises in Lockstep's name, and those that Lockstep keeps."""
 
 import traceback
-from typing import Any
+from typing import Any, TypeVar
 
 from lockstep._core import Error, on_retiring
+
+Value = TypeVar("Value")
 
 
 def wrong_setting(message: str) -> Error:
@@ -32,3 +34,11 @@ def _retire(kept: list[Any]) -> None:
 
 
 on_retiring(_retire)
+
+
+def one_of(**names: Value | None) -> Value | None:
+    """The value of an argument that has several names."""
+    given = {name: value for name, value in names.items() if value is not None}
+    if len(given) > 1:
+        raise wrong_argument(f"{' and '.join(given)} are the same. Give only one.")
+    return next(iter(given.values()), None)

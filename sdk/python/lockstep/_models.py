@@ -1,6 +1,5 @@
 """Models that are written in Python, and how the trainer drives each kind of model."""
 
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -210,26 +209,3 @@ class SteppingDriver(Driver):
     @staticmethod
     def _as_tensor(values: Any) -> Tensor:
         return values if isinstance(values, Tensor) else tensor(values)
-
-
-def driver_of(model: Any, match_names: bool) -> Driver:
-    if isinstance(model, _core.NativeModel):
-        driver = Driver()
-        driver.native = model
-        return driver
-    if isinstance(model, Model):
-        parameters = dict(model.parameters())
-        for name, value in parameters.items():
-            if not isinstance(name, str) or not isinstance(value, Tensor):
-                raise TypeError(f"parameters() must give tensors by name, but has {name!r}")
-        return SteppingDriver(model, parameters, match_names)
-    if torch := sys.modules.get("torch"):
-        from lockstep.torch._driver import TorchDriver, TorchModel
-
-        if isinstance(model, torch.nn.Module | TorchModel):
-            adapted = model if isinstance(model, TorchModel) else TorchModel(model)
-            return TorchDriver(adapted, match_names)
-    raise TypeError(
-        "a model is a lockstep.Model, a Classifier or a torch.nn.Module, and not a "
-        f"{type(model).__qualname__}"
-    )

@@ -56,7 +56,7 @@ def encode(value: Any, path: str = "state", copies: bool = True) -> object:
         name = "numpy" if isinstance(value, np.ndarray) else "numpy scalar"
         return {"@": name, "value": _raw(np.asarray(value)), **form}
     if is_torch_tensor(value):
-        from lockstep.torch._exchange import encode_tensor
+        from lockstep._torch_tensors import encode_tensor
 
         return {"@": "torch", **encode_tensor(value, copies)}
     raise TypeError(
@@ -85,7 +85,7 @@ def decode(state: Any) -> Any:
         array = value.numpy().view(state["dtype"]).reshape(state["shape"])
         return array if kind == "numpy" else array[()]
     if kind == "torch":
-        from lockstep.torch._exchange import decode_tensor
+        from lockstep._torch_tensors import decode_tensor
 
         return decode_tensor(state)
     raise ValueError(f"the checkpoint holds a value of the unknown kind {kind!r}")

@@ -8,7 +8,6 @@
 #include <cstdlib>
 
 #include <lockstep/detail/backend.hpp>
-#include <lockstep/detail/setup.hpp>
 #include <lockstep/env.hpp>
 
 #include "errors.hpp"

@@ -42,27 +42,36 @@ void add_to(Sequential& network, nb::handle layer) {
 void bind_optimizers(nb::module_& module) {
   using Subset = std::optional<Parameters>;
   nb::class_<Optimizer>(module, "Optimizer", "How gradients change parameters.")
-      .def_prop_rw("rate", &Optimizer::rate, &Optimizer::set_rate);
+      .def_prop_rw("lr", &Optimizer::lr, &Optimizer::set_lr)
+      .def_prop_rw("rate", &Optimizer::lr, &Optimizer::set_lr, "The same as `lr`.");
+  const auto make_sgd = [](Sgd* self, double lr, double momentum, double decay,
+                           const Subset& parameters) {
+    new (self) Sgd({.lr = lr, .momentum = momentum, .weight_decay = decay}, parameters);
+  };
   nb::class_<Sgd, Optimizer>(module, "Sgd", "It is for all parameters, unless it is given some.")
-      .def(
-          "__init__",
-          [](Sgd* self, double rate, double momentum, double decay, const Subset& parameters) {
-            new (self) Sgd({rate, momentum, decay}, parameters);
-          },
-          "rate"_a = SgdOptions().rate, nb::kw_only(), "momentum"_a = 0.0, "weight_decay"_a = 0.0,
-          "parameters"_a = nb::none());
+      .def("__init__", make_sgd, "lr"_a = SgdOptions().lr, nb::kw_only(), "momentum"_a = 0.0,
+           "weight_decay"_a = 0.0, "parameters"_a = nb::none())
+      .def("__init__", make_sgd, nb::kw_only(), "rate"_a, "momentum"_a = 0.0,
+           "weight_decay"_a = 0.0, "parameters"_a = nb::none());
   const AdamWOptions usual;
+  const auto make_adamw = [](AdamW* self, double lr, double beta1, double beta2, double eps,
+                             double decay, const Subset& parameters) {
+    new (self) AdamW({.lr = lr, .beta1 = beta1, .beta2 = beta2, .eps = eps, .weight_decay = decay},
+                     parameters);
+  };
   nb::class_<AdamW, Optimizer>(module, "AdamW",
                                "It is for all parameters, unless it is given some.")
       .def(
           "__init__",
-          [](AdamW* self, double rate, double beta1, double beta2, double epsilon, double decay,
-             const Subset& parameters) {
-            new (self) AdamW({rate, beta1, beta2, epsilon, decay}, parameters);
+          [=](AdamW* self, double lr, std::pair<double, double> betas, double eps, double decay,
+              const Subset& parameters) {
+            make_adamw(self, lr, betas.first, betas.second, eps, decay, parameters);
           },
-          "rate"_a = usual.rate, nb::kw_only(), "beta1"_a = usual.beta1, "beta2"_a = usual.beta2,
-          "epsilon"_a = usual.epsilon, "weight_decay"_a = usual.weight_decay,
-          "parameters"_a = nb::none());
+          "lr"_a = usual.lr, nb::kw_only(), "betas"_a = std::pair(usual.beta1, usual.beta2),
+          "eps"_a = usual.eps, "weight_decay"_a = usual.weight_decay, "parameters"_a = nb::none())
+      .def("__init__", make_adamw, "rate"_a = usual.lr, nb::kw_only(), "beta1"_a = usual.beta1,
+           "beta2"_a = usual.beta2, "epsilon"_a = usual.eps, "weight_decay"_a = usual.weight_decay,
+           "parameters"_a = nb::none());
 }
 
 }  // namespace

@@ -14,17 +14,17 @@
 namespace lockstep::python {
 namespace {
 
-using detail::Ballot;
+using detail::ControlChannel;
 
 void bind_epoch(nb::module_& module) {
   using Shards = std::vector<std::tuple<int, std::size_t, nb::object>>;
   nb::class_<Epoch>(module, "Epoch")
       .def(
           "__init__",
-          [](Epoch* self, const Ballot& ballot, const DataLoader& loader, std::int64_t number,
-             int shards, Mode mode, std::int64_t first, std::int64_t most) {
+          [](Epoch* self, const ControlChannel& control, const DataLoader& loader,
+             std::int64_t number, int shards, Mode mode, std::int64_t first, std::int64_t most) {
             const Unlocked guard;
-            new (self) Epoch(ballot.world(), loader, {number, shards, mode, first, most});
+            new (self) Epoch(control.world(), loader, {number, shards, mode, first, most});
           },
           nb::keep_alive<1, 3>())
       .def_prop_ro("batches", &Epoch::batches)
@@ -47,8 +47,9 @@ void bind_store(nb::module_& module) {
   nb::class_<CheckpointStore>(module, "CheckpointStore")
       .def(
           "__init__",
-          [](CheckpointStore* self, const Ballot& ballot, const CheckpointOptions& options) {
-            new (self) CheckpointStore(ballot.world(), options.folder, {options.keep_last});
+          [](CheckpointStore* self, const ControlChannel& control,
+             const CheckpointOptions& options) {
+            new (self) CheckpointStore(control.world(), options.folder, {options.keep_last});
           },
           Unlock())
       .def(
@@ -70,11 +71,11 @@ void bind_store(nb::module_& module) {
     settings["seed"] = seed;
     return settings;
   };
-  module.def("take_over_settings", [=](const Ballot& ballot, nb::handle own, nb::handle saved,
-                                       std::uint64_t saved_seed) {
+  module.def("take_over_settings", [=](const ControlChannel& control, nb::handle own,
+                                       nb::handle saved, std::uint64_t saved_seed) {
     const State earlier = settings_of(saved, saved_seed);
     detail::check_same_settings(runtime(), settings_of(own, runtime().settings().seed), earlier);
-    detail::take_saved_seed(ballot.world(), earlier);
+    detail::take_saved_seed(control.world(), earlier);
   });
 }
 

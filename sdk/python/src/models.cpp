@@ -57,7 +57,7 @@ class ModelBridge final : public Bridge<Model> {
     // Python may keep the object, but can use it only during the call.
     const nb::object lent = nb::cast(&gradients, nb::rv_policy::reference);
     const auto take_back = [](PyObject* object) { nb::inst_set_state(object, false, false); };
-    const std::unique_ptr<PyObject, decltype(take_back)> loan(lent.ptr());
+    const std::unique_ptr<PyObject, decltype(take_back)> borrowed(lent.ptr());
     nb::inst_set_state(lent, true, false);
     call_method(model_, "backward", outputs_in_python(outputs), factor, lent);
   }
@@ -68,10 +68,10 @@ class AutogradBridge final : public Bridge<detail::AutogradModel> {
   using Bridge::Bridge;
 
   // The Python object keeps the engine until the next call.
-  [[nodiscard]] detail::StepEngine& begin_sum(const std::shared_ptr<detail::Ballot>& ballot,
-                                              int last_shard) override {
+  [[nodiscard]] detail::StepEngine& begin_sum(
+      const std::shared_ptr<detail::ControlChannel>& control, int last_shard) override {
     const Locked gil;
-    const nb::object shared = nb::cast(ballot);
+    const nb::object shared = nb::cast(control);
     return nb::cast<detail::StepEngine&>(call_method(model_, "begin_sum", shared, last_shard));
   }
 

@@ -8,6 +8,7 @@ NB_MODULE(_core, module) {
   module.attr("version") = LOCKSTEP_VERSION;
   python::bind_errors(module);
   python::bind_environment(module);
+  python::bind_host(module);
   python::bind_tensors(module);
   python::bind_random(module);
   python::bind_operations(module);

@@ -20,6 +20,7 @@ using nb::literals::operator""_a;  // NOLINT(misc-unused-using-decls): the parts
 
 void bind_errors(nb::module_& module);
 void bind_environment(nb::module_& module);
+void bind_host(nb::module_& module);
 void bind_tensors(nb::module_& module);
 void bind_random(nb::module_& module);
 void bind_operations(nb::module_& module);

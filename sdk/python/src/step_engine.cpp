@@ -9,31 +9,33 @@
 namespace lockstep::python {
 
 void bind_step_engine(nb::module_& module) {
-  using detail::Ballot;
+  using detail::ControlChannel;
   using detail::StepEngine;
   using Layout = std::vector<std::tuple<std::string, std::vector<std::int64_t>, Type>>;
 
-  nb::class_<Ballot>(module, "Ballot")
+  nb::class_<ControlChannel>(module, "ControlChannel")
       .def(
           "__init__",
-          [](Ballot* self) { new (self) Ballot(world(), Ballot::Order::with_collectives); },
+          [](ControlChannel* self) {
+            new (self) ControlChannel(world(), ControlChannel::Order::with_collectives);
+          },
           Unlock())
-      .def("poll", &Ballot::poll, Unlock())
-      .def("meet", &Ballot::meet, Unlock())
-      .def("abort", &Ballot::abort, Unlock());
+      .def("poll", &ControlChannel::poll, Unlock())
+      .def("enter_collective", &ControlChannel::enter_collective, Unlock())
+      .def("abort", &ControlChannel::abort, Unlock());
 
   nb::class_<StepEngine>(module, "StepEngine")
       .def(
           "__init__",
-          [](StepEngine* self, std::shared_ptr<Ballot> ballot, const Layout& given, int shards,
-             std::size_t bucket_bytes) {
+          [](StepEngine* self, std::shared_ptr<ControlChannel> control, const Layout& given,
+             int shards, std::size_t bucket_bytes) {
             std::vector<detail::ParameterLayout> layout;
             for (const auto& [name, sizes, type] : given)
               layout.push_back({name, Shape(sizes), type});
             new (self)
-                StepEngine(std::move(ballot), std::move(layout), {shards, true, bucket_bytes});
+                StepEngine(std::move(control), std::move(layout), {shards, true, bucket_bytes});
           },
-          "ballot"_a, "layout"_a, "shards"_a, "bucket_bytes"_a)
+          "control"_a, "layout"_a, "shards"_a, "bucket_bytes"_a)
       .def("places",
            [](const StepEngine& self) {
              std::vector<std::pair<std::size_t, std::int64_t>> places;

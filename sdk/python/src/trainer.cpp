@@ -44,7 +44,7 @@ void bind_options(nb::module_& module) {
   nb::class_<TrainOptions>(module, "TrainOptions")
       .def(nb::init<>())
       .def_rw("epochs", &TrainOptions::epochs)
-      .def_rw("most_steps", &TrainOptions::most_steps)
+      .def_rw("max_steps", &TrainOptions::max_steps)
       .def_rw("shards", &TrainOptions::shards)
       .def_rw("accumulate", &TrainOptions::accumulate)
       .def_rw("precision", &TrainOptions::precision)
@@ -116,7 +116,7 @@ void bind_trainer(nb::module_& module) {
              self.on(hook.event, name, std::move(hook.function), std::move(hook.filter));
            })
       .def("fit", &Trainer::fit, Unlock())
-      .def("meet", detail::meet, Unlock())
+      .def("enter_collective", detail::enter_collective, Unlock())
       .def("stop", &Trainer::stop)
       .def("suspend", &Trainer::suspend)
       .def("request_checkpoint", &Trainer::request_checkpoint)

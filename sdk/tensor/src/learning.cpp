@@ -99,11 +99,11 @@ void sgd_step(const Tensor& weight, const Tensor& velocity, const Tensor& gradie
   constexpr std::string_view kCall = "sgd_step";
   check_alike(kCall, weight, velocity);
   check_alike(kCall, weight, gradient);
-  check_range(kCall, "rate", options.rate, 0, detail::kLargestFloat);
+  check_range(kCall, "rate", options.lr, 0, detail::kLargestFloat);
   check_range(kCall, "momentum", options.momentum, 0, 1);
   check_range(kCall, "weight_decay", options.weight_decay, 0, detail::kLargestFloat);
-  standard<kSgd>(weight)(weight.type(), {weight, velocity, gradient, weight.elements(),
-                                         options.rate, options.momentum, options.weight_decay});
+  standard<kSgd>(weight)(weight.type(), {weight, velocity, gradient, weight.elements(), options.lr,
+                                         options.momentum, options.weight_decay});
 }
 
 void adamw_step(const Tensor& weight, const Tensor& first_moment, const Tensor& second_moment,
@@ -112,8 +112,8 @@ void adamw_step(const Tensor& weight, const Tensor& first_moment, const Tensor& 
   for (const Tensor* other : {&first_moment, &second_moment, &gradient})
     check_alike(kCall, weight, *other);
   if (step < 1) refuse(kCall, "step is {}, but steps count from 1", step);
-  check_range(kCall, "rate", options.rate, 0, detail::kLargestFloat);
-  check_range(kCall, "epsilon", options.epsilon, 0, detail::kLargestFloat);
+  check_range(kCall, "rate", options.lr, 0, detail::kLargestFloat);
+  check_range(kCall, "epsilon", options.eps, 0, detail::kLargestFloat);
   check_range(kCall, "weight_decay", options.weight_decay, 0, detail::kLargestFloat);
   check_beta("beta1", options.beta1);
   check_beta("beta2", options.beta2);
@@ -121,8 +121,8 @@ void adamw_step(const Tensor& weight, const Tensor& first_moment, const Tensor& 
   standard<kAdamW>(weight)(
       weight.type(),
       {weight, first_moment, second_moment, gradient, weight.elements(), options.beta1,
-       options.beta2, 1 - options.rate * options.weight_decay, options.rate / filled(options.beta1),
-       std::sqrt(filled(options.beta2)), options.epsilon});
+       options.beta2, 1 - options.lr * options.weight_decay, options.lr / filled(options.beta1),
+       std::sqrt(filled(options.beta2)), options.eps});
 }
 
 }  // namespace lockstep

@@ -142,8 +142,8 @@ TEST_P(GpuDevice, WeightedStepsOnAnotherLibrarysStreamDoNotWaitForIt) {
   const auto rank = [] {
     using detail::StepEngine;
     Env env;
-    const auto ballot =
-        std::make_shared<detail::Ballot>(join(env), detail::Ballot::Order::with_collectives);
+    const auto control = std::make_shared<detail::ControlChannel>(
+        join(env), detail::ControlChannel::Order::with_collectives);
     const std::string_view api = is_cuda() ? "cuda" : "hip";
     cudaStream_t stream = nullptr;
     ASSERT_EQ(cudaSetDevice(env.settings().device), cudaSuccess);
@@ -157,11 +157,11 @@ TEST_P(GpuDevice, WeightedStepsOnAnotherLibrarysStreamDoNotWaitForIt) {
                 cudaSuccess);
       detail::take_from_stream(buffers, api, stream);
     };
-    StepEngine engine(ballot, {{"a", {64}, Type::f32}, {"b", {64}, Type::f32}}, {6, false, 256});
+    StepEngine engine(control, {{"a", {64}, Type::f32}, {"b", {64}, Type::f32}}, {6, false, 256});
     const Tensor term = scale(ones(env, {64}), 4);
     const Tensor totals = tensor(env, std::vector<float>{0, 8});
     const Tensor results = empty(env, {3, 64});
-    const Range held = ballot->world().shards_held(6);
+    const Range held = control->world().shards_held(6);
     const auto step = [&](int number) {
       engine.begin();
       for (std::int64_t shard = held.begin; shard < held.end; ++shard) {

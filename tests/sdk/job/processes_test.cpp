@@ -74,7 +74,7 @@ TEST(Fork, AChildRunsOnlyItsOwnExitHandlers) {
   };
   const Outcome outcome = in_new_process(program);
   EXPECT_STATUS(outcome, 0);
-  EXPECT_TRUE(outcome.out.ends_with("cc\nthe child's\nthe parent's\n")) << outcome;
+  EXPECT_TRUE(outcome.out == "the child's\nthe parent's\n") << outcome;
 }
 
 TEST(Fork, AProgramThatARankStartsCannotTakeItsPlace) {
@@ -148,7 +148,7 @@ TEST(Groups, NameARankThatDiesByItsPlaceInTheJob) {
   };
   const Outcome outcome = on_ranks(3, rank);
   EXPECT_STATUS(outcome, 128 + SIGKILL);
-  EXPECT_TRUE(has_all(outcome.out, {"\n2: ", "ranks 2, 1", "rank 0"}));
+  EXPECT_TRUE(has_all(outcome.out, {"2: instruction", "ranks 2, 1", "rank 0"}));
 }
 
 TEST(Groups, AreReleasedOnceUnusedAndMustBeListedAlike) {

@@ -18,6 +18,8 @@ foreach(file IN LISTS files)
     set_tests_properties(${name} PROPERTIES DISABLED ON)
   endif()
 endforeach()
+add_test(NAME Layers COMMAND ${Python_EXECUTABLE} -m pytest -q ${PROJECT_SOURCE_DIR}/tests/tools/test_layers.py)
+set_tests_properties(Layers PROPERTIES LABELS tools)
 # pip would call the compiler by another name, for which ccache has nothing.
 set_tests_properties(Python.wheel PROPERTIES
   TIMEOUT 1200 COST 1000 ENVIRONMENT_MODIFICATION CXX=set:${CMAKE_CXX_COMPILER})

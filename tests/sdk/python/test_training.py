@@ -115,6 +115,26 @@ def test_same_bits_on_any_number_of_ranks_and_across_a_kill(run, tmp_path, varia
     assert (tmp_path / "whole").read_bytes() == (tmp_path / "resumed").read_bytes()
 
 
+def test_the_usual_names_and_the_released_ones_are_the_same():
+    def train(optimizer, loader, **options):
+        model = ls.Classifier(ls.Sequential(ls.Linear("a", 2, 2)))
+        samples = [(np.float32([n, 1]), n % 2) for n in range(12)]
+        data = ls.DataLoader(samples, **loader)
+        state = ls.Trainer(model, optimizer, data, progress="none", **options).fit()
+        assert (state.steps, state.samples, optimizer.lr, data.batch_size) == (2, 6, 0.5, 3)
+        return model.parameters()["a.weight"].numpy().tolist()
+
+    def collate(samples):
+        return np.stack([-x for x, _ in samples]), np.int64([y for _, y in samples])
+
+    usual = ls.AdamW(lr=0.5, betas=(0.5, 0.6), eps=0.1), {"batch_size": 3, "collate_fn": collate}
+    old = ls.AdamW(rate=0.5, beta1=0.5, beta2=0.6, epsilon=0.1), {"batch": 3, "collate": collate}
+    assert train(*usual, max_steps=2) == train(*old, most_steps=2)
+    assert ls.Sgd(lr=0.25).rate == ls.Sgd(rate=0.25).lr == 0.25
+    with pytest.raises(ls.Error, match="batch_size and batch are the same"):
+        ls.DataLoader([0], 2, batch=2)
+
+
 def test_data_that_each_rank_has_drawn_for_itself_is_refused(run):
     source = """
         import numpy as np, lockstep as ls
@@ -353,7 +373,7 @@ def test_ctrl_c_saves_and_stops_or_else_interrupts(run, has_folder):
 def test_a_failed_instruction_fails_no_later_trainer_and_steps_alone_set_the_length():
     def fit(label):
         model = ls.Classifier(ls.Sequential(ls.Linear("fc", 1, 2)))
-        return ls.Trainer(model, ls.Sgd(), [([1.0], label)], most_steps=3, progress="none").fit()
+        return ls.Trainer(model, ls.Sgd(), [([1.0], label)], max_steps=3, progress="none").fit()
 
     with pytest.raises(ls.Error, match="label 5"):
         fit(5)

@@ -155,7 +155,7 @@ TEST(LoadingOnRanks, TakesACustomSamplerOnlyAsItIsDeclared) {
     Classifier twin(Sequential(Linear(job.env, "fc", 3, 2)));
     Sgd sgd({.rate = 0.5});
     Trainer(job.world, twin, sgd, {job.data, {.batch = 4, .sampler = sequential_sampler()}},
-            quiet({.most_steps = 1}))
+            quiet({.max_steps = 1}))
         .fit();
     EXPECT_EQ(
         Trainer(job.world, job.model, job.sgd, loader(Sampling::per_rank), quiet()).fit().samples,

@@ -165,7 +165,7 @@ TEST_F(Resuming, FromEveryCheckpointGivesWhatAnUnbrokenJobDoes) {
   for (const std::int64_t evaluate_every : {0, 4}) {
     const auto set_up = [&](FullJob& job) {
       job.options.evaluate_every = evaluate_every;
-      job.options.most_steps = evaluate_every > 0 ? 13 : kNoLimit;
+      job.options.max_steps = evaluate_every > 0 ? 13 : kNoLimit;
     };
     const fs::path whole = fresh();
     FullJob original(whole);
@@ -195,7 +195,7 @@ TEST_F(Resuming, WithMoreEpochsOrStepsOrAfterASuspensionIsLikeOneLongJob) {
   const fs::path path = fresh();
   for (const std::int64_t limit : {3, 5}) {
     FullJob job(path);
-    job.options.most_steps = limit;
+    job.options.max_steps = limit;
     job.finish();
   }
   FullJob shorter(path);
@@ -299,7 +299,7 @@ TEST_F(Resuming, AfterAnInstructionHasFailedStartsFromTheStepBefore) {
 
 TEST_F(Resuming, ADifferentJobIsRefusedByNameAndNothingIsOverwritten) {
   const fs::path path = fresh();
-  const TrainOptions options = quiet({.epochs = 2, .most_steps = 4, .checkpoints = {path}});
+  const TrainOptions options = quiet({.epochs = 2, .max_steps = 4, .checkpoints = {path}});
   Job job;
   Trainer(job.world, job.model, job.sgd, job.batches(10), options).fit();
   const auto expect_refusal = [&](Job& other, Model& model, Optimizer& optimizer,

@@ -24,18 +24,19 @@ Floats tree_sum(std::vector<Floats> level) {
   return level[0];
 }
 
-std::shared_ptr<detail::Ballot> ballot_of(const Communicator& world) {
-  return std::make_shared<detail::Ballot>(world, detail::Ballot::Order::with_collectives);
+std::shared_ptr<detail::ControlChannel> control_of(const Communicator& world) {
+  return std::make_shared<detail::ControlChannel>(world,
+                                                  detail::ControlChannel::Order::with_collectives);
 }
 
-void sum_random_shards(const std::shared_ptr<detail::Ballot>& ballot, unsigned seed) {
-  const Communicator& world = ballot->world();
+void sum_random_shards(const std::shared_ptr<detail::ControlChannel>& control, unsigned seed) {
+  const Communicator& world = control->world();
   std::mt19937 random(seed);
   const int shards = world.size() * (seed % 2 == 0 ? 1 << (random() % 4) : 1) +
                      (seed % 2 == 0 ? 0 : static_cast<int>(random() % 14));
   const std::vector<detail::ParameterLayout> layout{
       {"a", {3}, Type::f32}, {"b", {400}, Type::bf16}, {"c", {0}, Type::f32}, {"d", {}, Type::f32}};
-  StepEngine engine(ballot, layout, {shards, random() % 2 == 0, 512});
+  StepEngine engine(control, layout, {shards, random() % 2 == 0, 512});
   const Range held = world.shards_held(shards);
   for (int repetition = 0; repetition < 2; ++repetition) {
     std::vector<std::vector<Floats>> terms(layout.size());
@@ -77,8 +78,8 @@ INSTANTIATE_TEST_SUITE_P(Of, EngineOnRanks, testing::Values(1, 2, 3));
 TEST_P(EngineOnRanks, GivesTheBitsOfTheFixedTreeWhateverIsAbsentOrAddedInPlace) {
   const auto rank = [] {
     Env env;
-    const auto ballot = ballot_of(join(env));
-    for (unsigned seed = 0; seed < 16; ++seed) sum_random_shards(ballot, seed);
+    const auto control = control_of(join(env));
+    for (unsigned seed = 0; seed < 16; ++seed) sum_random_shards(control, seed);
     env.close();
   };
   EXPECT_STATUS(on_ranks(GetParam(), rank), 0);
@@ -87,7 +88,7 @@ TEST_P(EngineOnRanks, GivesTheBitsOfTheFixedTreeWhateverIsAbsentOrAddedInPlace) 
 TEST(Engine, KeepsALogarithmicNumberOfPartialSums) {
   Job job;
   for (const auto& [adds_in_place, most] : {std::pair(false, 7U), std::pair(true, 6U)}) {
-    StepEngine engine(ballot_of(job.world), {{"x", {1}, Type::f32}}, {64, adds_in_place});
+    StepEngine engine(control_of(job.world), {{"x", {1}, Type::f32}}, {64, adds_in_place});
     std::set<int> partials;
     engine.begin();
     for (int shard = 0; shard < 64; ++shard) partials.insert(engine.open(shard).partial);
@@ -99,7 +100,7 @@ TEST(Engine, KeepsALogarithmicNumberOfPartialSums) {
 TEST(EngineOnTwoRanks, SumsABucketBeforeTheRestIsThere) {
   const auto rank = [] {
     Job job;
-    StepEngine engine(ballot_of(job.world), {{"early", {64}, Type::f32}, {"x", {64}, Type::f32}},
+    StepEngine engine(control_of(job.world), {{"early", {64}, Type::f32}, {"x", {64}, Type::f32}},
                       {2, true, 256});
     engine.begin();
     const int partial = engine.open(own_rank()).partial;

@@ -114,7 +114,7 @@ TEST_F(Training, ADisabledScalerPassesEverythingThrough) {
 TEST_F(Training, ALimitOnStepsIsKeptExactly) {
   for (const std::int64_t limit : {0, 2, 3, 4}) {
     Trainer trainer(world, model, sgd, batches(10),
-                    quiet({.epochs = 5, .most_steps = limit, .validation = {{data}}}));
+                    quiet({.epochs = 5, .max_steps = limit, .validation = {{data}}}));
     const TrainState state = trainer.fit();
     EXPECT_EQ(state.steps, limit);
     EXPECT_EQ(state.epochs, limit / 3);
@@ -163,7 +163,7 @@ TEST_F(Training, AShortLastBatchLeavesNoShardWithOneSample) {
 TEST(TrainingWithNoLastEpoch, ShowsNoEndInItsProgress) {
   const auto program = [] {
     Job job;
-    Trainer(job.world, job.model, job.sgd, job.data, {.epochs = kNoLimit, .most_steps = 2}).fit();
+    Trainer(job.world, job.model, job.sgd, job.data, {.epochs = kNoLimit, .max_steps = 2}).fit();
   };
   const Outcome outcome = in_new_process(program, {{"LOCKSTEP_LOG_LEVEL", "debug"}});
   EXPECT_STATUS(outcome, 0);

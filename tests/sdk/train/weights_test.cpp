@@ -107,8 +107,7 @@ TEST_F(Weights, OfAnUnfinishedAccumulationAreInTheCheckpoint) {
   WeightedMean mean(env, Type::f32);
   Recording optimizer;
   for (const std::int64_t steps : {1, 2}) {
-    const TrainOptions options{
-        .most_steps = steps, .accumulate = 2, .checkpoints = {folder.path()}};
+    const TrainOptions options{.max_steps = steps, .accumulate = 2, .checkpoints = {folder.path()}};
     const TrainState state =
         Trainer(world, mean, optimizer, {two, {.batch = 1}}, quiet(options)).fit();
     if (steps == 2) EXPECT_EQ(state.metrics.at("train_loss"), 2);

@@ -7,7 +7,7 @@
 
 #include <lockstep/plugin/types.hpp>
 
-#include "check/rig.hpp"
+#include "check/fixture.hpp"
 
 namespace lockstep::check {
 

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "check/rig.hpp"
+#include "check/fixture.hpp"
 
 namespace lockstep::check {
 

@@ -3,14 +3,14 @@
 #include <cmath>
 #include <thread>
 
-#include <lockstep/plugin/detail/call.hpp>
+#include <lockstep/collectives/call.hpp>
 #include <lockstep/plugin/reduction.hpp>
 #include <lockstep/plugin/shard_tree.hpp>
 
 #include "check/backlog.hpp"
 #include "check/checks.hpp"
 #include "check/fenced.hpp"
-#include "check/party.hpp"
+#include "check/participant.hpp"
 
 namespace lockstep::check {
 namespace {
@@ -104,21 +104,21 @@ Role role_in(const lks_collective& call, const Placement& place) {
   }
 }
 
-void expect(const Party& party, lks_collective call, bool in_place = false) {
-  const Role role = role_in(call, party.place);
+void expect(const Participant& participant, lks_collective call, bool in_place = false) {
+  const Role role = role_in(call, participant.place);
   const bool is_shifted = call.count % 2 == 1;
   std::vector<Fenced> inputs;
   std::vector<lks_buffer> buffers;
   buffers.reserve(role.inputs.size());
   for (const Array& input : role.inputs)
-    buffers.push_back(inputs.emplace_back(party.rig, input, is_shifted).buffer());
+    buffers.push_back(inputs.emplace_back(participant.fixture, input, is_shifted).buffer());
   std::optional<Fenced> output;
   if (role.output && in_place) {
     output.emplace(std::move(inputs.back()));
     inputs.pop_back();
   } else if (role.output) {
-    const bool is_given = call.kind == LKS_BROADCAST && call.root == party.place.rank;
-    output.emplace(party.rig,
+    const bool is_given = call.kind == LKS_BROADCAST && call.root == participant.place.rank;
+    output.emplace(participant.fixture,
                    is_given ? *role.output
                             : Array{call.type, Bytes(role.output->bytes.size(), std::byte{0x3C})},
                    is_shifted);
@@ -126,63 +126,63 @@ void expect(const Party& party, lks_collective call, bool in_place = false) {
   call.inputs = buffers.data();
   call.output = output ? output->buffer() : lks_buffer{};
   const auto each = [&](void (Fenced::*transfer)(lks_stream*) const) {
-    for (const Fenced& input : inputs) (input.*transfer)(party.stream());
-    if (output) ((*output).*transfer)(party.stream());
+    for (const Fenced& input : inputs) (input.*transfer)(participant.stream());
+    if (output) ((*output).*transfer)(participant.stream());
   };
   std::optional<Backlog> backlog;  // A collective must take its turn on its stream.
-  if (party.rig.has(LKS_DEVICE_ASYNCHRONOUS) && call.count == kQueuedCount)
-    backlog.emplace(party.rig).add_to(party.stream());
+  if (participant.fixture.has(LKS_DEVICE_ASYNCHRONOUS) && call.count == kQueuedCount)
+    backlog.emplace(participant.fixture).add_to(participant.stream());
   each(&Fenced::upload);
-  party.run(call);
+  participant.run(call);
   each(&Fenced::download);
-  party.rig.finish(party.stream());
+  participant.fixture.finish(participant.stream());
 
-  const std::string what =
-      fmt::format("{}{} on rank {} of {}", plugin::detail::Call::of(call).describe(),
-                  in_place ? " in place" : "", party.place.rank, party.place.world_size);
+  const std::string what = fmt::format(
+      "{}{} on rank {} of {}", collectives::Call::of(call).describe(), in_place ? " in place" : "",
+      participant.place.rank, participant.place.world_size);
   if (output && role.output) expect_exactly(what, output->result(what), *role.output);
   for (std::size_t i = 0; i < inputs.size(); ++i)
     expect_bytes(what + ", in an input", inputs[i].result(what).bytes, role.inputs[i].bytes);
 }
 
 // Each other rank sends to rank 0, and gets an answer.
-void pass_messages(const Party& party, lks_collective call) {
-  for (int peer = 1; peer < party.place.world_size; ++peer) {
+void pass_messages(const Participant& participant, lks_collective call) {
+  for (int peer = 1; peer < participant.place.world_size; ++peer) {
     for (const auto& [from, to] : {std::array{peer, 0}, {0, peer}}) {
       lks_collective message{};
       message.type = call.type;
-      if (party.place.rank == from) {
+      if (participant.place.rank == from) {
         message.kind = LKS_SEND;
         message.to = to;
         message.count = call.count;
-      } else if (party.place.rank == to) {
+      } else if (participant.place.rank == to) {
         message.kind = LKS_RECEIVE;
         message.from = from;
         message.receive_count = call.count;
       } else {
         continue;
       }
-      expect(party, message);
+      expect(participant, message);
     }
   }
 }
 
-void try_variants(const Party& party, lks_collective call) {
-  const auto [rank, size] = std::pair(party.place.rank, party.place.world_size);
+void try_variants(const Participant& participant, lks_collective call) {
+  const auto [rank, size] = std::pair(participant.place.rank, participant.place.world_size);
   switch (call.kind) {
-    case LKS_SEND: return pass_messages(party, call);
+    case LKS_SEND: return pass_messages(participant, call);
     case LKS_SEND_RECEIVE:
       for (const int distance : {1, size}) {
         call.to = (rank + distance) % size;
         call.from = (rank + size - distance) % size;
         call.receive_count = call.count;
-        expect(party, call);
+        expect(participant, call);
       }
       return;
     case LKS_SHARD_SUM:
       for (const int shards : {size, size + 1, 2 * size + 1, 21 + size}) {
         call.shards = shards;
-        if (call.count < 10'000 || shards < 21) expect(party, call, shards % 2 == 0);
+        if (call.count < 10'000 || shards < 21) expect(participant, call, shards % 2 == 0);
       }
       return;
     case LKS_ALL_REDUCE:
@@ -191,46 +191,47 @@ void try_variants(const Party& party, lks_collective call) {
       if (call.kind == LKS_REDUCE) call.root = size - 1;
       for (const int reduction : {LKS_SUM, LKS_PRODUCT, LKS_MIN, LKS_MAX}) {
         call.reduction = reduction;
-        expect(party, call, call.kind != LKS_REDUCE_SCATTER && reduction % 2 == 0);
+        expect(participant, call, call.kind != LKS_REDUCE_SCATTER && reduction % 2 == 0);
       }
       return;
     case LKS_BROADCAST: call.root = size / 2; [[fallthrough]];
-    default: return expect(party, call);
+    default: return expect(participant, call);
   }
 }
 
 std::string check_kind(const BarePlugin& plugin, int kind) {
-  const Party party(plugin, kind);
-  if (kind == LKS_SEND && party.place.world_size == 1)
+  const Participant participant(plugin, kind);
+  if (kind == LKS_SEND && participant.place.world_size == 1)
     conclude(kNotSupported, "it cannot be tried on one rank");
   lks_collective call{};
   call.kind = kind;
   call.count = 77;
-  for (call.type = 0; call.type < plugin::kTypeCount; ++call.type) try_variants(party, call);
+  for (call.type = 0; call.type < plugin::kTypeCount; ++call.type) try_variants(participant, call);
   call.type = LKS_F32;
   for (const int count :
        {0, 1, kQueuedCount, 80'009}) {  // The last is several times what a transport moves at once.
     call.count = count;
-    try_variants(party, call);
+    try_variants(participant, call);
   }
-  party.meet("done");
+  participant.barrier_at("done");
   return {};
 }
 
 // The ranks share a host, and so a clock.
 std::string check_barrier(const BarePlugin& plugin) {
   using Clock = std::chrono::steady_clock;
-  const Party party(plugin, LKS_BARRIER);
+  const Participant participant(plugin, LKS_BARRIER);
   const lks_collective barrier{};
-  for (int late = 0; late < party.place.world_size; ++late) {
-    const Clock::time_point due =
-        party.agree_on(fmt::format("due{}", late), Clock::now() + std::chrono::milliseconds(50));
-    if (party.place.rank == late) std::this_thread::sleep_until(due);
-    party.run(barrier);
+  for (int late = 0; late < participant.place.world_size; ++late) {
+    const Clock::time_point due = participant.agree_on(
+        fmt::format("due{}", late), Clock::now() + std::chrono::milliseconds(50));
+    if (participant.place.rank == late) std::this_thread::sleep_until(due);
+    participant.run(barrier);
     if (Clock::now() < due)
-      fail("rank {} passed the barrier before rank {} had reached it", party.place.rank, late);
+      fail("rank {} passed the barrier before rank {} had reached it", participant.place.rank,
+           late);
   }
-  party.meet("done");
+  participant.barrier_at("done");
   return {};
 }
 
@@ -241,7 +242,7 @@ Checks collective_checks() {
                  check_barrier, true}};
   for (int kind = LKS_BROADCAST; kind <= LKS_SHARD_SUM; ++kind) {
     if (kind == LKS_RECEIVE) continue;  // It is tried with the sends.
-    checks.push_back({fmt::format("collectives.{}", plugin::detail::collective_name(kind)),
+    checks.push_back({fmt::format("collectives.{}", collectives::collective_name(kind)),
                       "It gives what abi.h defines, in every type and at any length",
                       "collectives.barrier",
                       [kind](const BarePlugin& plugin) { return check_kind(plugin, kind); }, true});

@@ -76,10 +76,10 @@ std::string check_devices(const BarePlugin& plugin) {
       fail("the UUID of device {} changes", index);
   }
   {
-    const Rig first(plugin);
-    const Rig beside(plugin);
+    const Fixture first(plugin);
+    const Fixture beside(plugin);
   }
-  const Rig afterwards(plugin);
+  const Fixture afterwards(plugin);
   return fmt::format("device {} of {}: {}", plugin.device, count, afterwards.info.name);
 }
 

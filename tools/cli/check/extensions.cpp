@@ -6,7 +6,7 @@
 namespace lockstep::check {
 namespace {
 
-constexpr std::size_t kTrialBytes = 1024;
+constexpr std::size_t kTestBytes = 1024;
 
 template <class Table>
 const Table& table_of(const std::optional<Table>& table) {
@@ -16,52 +16,54 @@ const Table& table_of(const std::optional<Table>& table) {
 
 std::string check_foreign_memory(const BarePlugin& plugin) {
   const lks_foreign_memory& foreign = table_of(plugin.tables.foreign_memory);
-  const Rig rig(plugin);
-  const Bytes values = pattern(kTrialBytes, 1);
-  const auto memory = rig.holding(rig.stream(), values);
+  const Fixture fixture(plugin);
+  const Bytes values = pattern(kTestBytes, 1);
+  const auto memory = fixture.holding(fixture.stream(), values);
   void* address = nullptr;
-  if (rig.has(LKS_DEVICE_HOST_ADDRESSABLE))
-    address = rig.backend.memory_address(rig.device(), memory.get());
-  if (const auto& native = rig.tables.native)
-    address = native->address(rig.device(), {memory.get(), 0});
+  if (fixture.has(LKS_DEVICE_HOST_ADDRESSABLE))
+    address = fixture.backend.memory_address(fixture.device(), memory.get());
+  if (const auto& native = fixture.tables.native)
+    address = native->address(fixture.device(), {memory.get(), 0});
   if (address == nullptr)
     conclude(kNotSupported, "it cannot be tried, since the plugin gives no addresses");
 
   lks_memory* wrapped = nullptr;
-  call("wrap", foreign.wrap, rig.device(), static_cast<std::byte*>(address) + 256, 512, &wrapped);
-  expect_bytes("read through a wrap", rig.read(rig.stream(), {wrapped, 8}, 504),
+  call("wrap", foreign.wrap, fixture.device(), static_cast<std::byte*>(address) + 256, 512,
+       &wrapped);
+  expect_bytes("read through a wrap", fixture.read(fixture.stream(), {wrapped, 8}, 504),
                std::span(values).subspan(264));
   entering("unwrap");
-  foreign.unwrap(rig.device(), wrapped);
-  expect_bytes("after unwrap", rig.read(rig.stream(), {memory.get(), 0}, kTrialBytes), values);
+  foreign.unwrap(fixture.device(), wrapped);
+  expect_bytes("after unwrap", fixture.read(fixture.stream(), {memory.get(), 0}, kTestBytes),
+               values);
   return {};
 }
 
 std::string check_native(const BarePlugin& plugin) {
   const lks_native& native = table_of(plugin.tables.native);
-  const Rig rig(plugin);
-  const auto memory = rig.allocate(kTrialBytes);
+  const Fixture fixture(plugin);
+  const auto memory = fixture.allocate(kTestBytes);
   entering("address");
-  const auto* start = static_cast<std::byte*>(native.address(rig.device(), {memory.get(), 0}));
-  if (start == nullptr || native.address(rig.device(), {memory.get(), 24}) != start + 24)
+  const auto* start = static_cast<std::byte*>(native.address(fixture.device(), {memory.get(), 0}));
+  if (start == nullptr || native.address(fixture.device(), {memory.get(), 24}) != start + 24)
     fail("the address of offset 24 is not 24 bytes after that of offset 0");
 
   std::vector<void*> given;
   const auto body = [](void* list, void* stream) {
     static_cast<std::vector<void*>*>(list)->push_back(stream);
   };
-  call("run", native.run, rig.stream(), +body, &given);
+  call("run", native.run, fixture.stream(), +body, &given);
   if (given.size() != 1) fail("run called its body {} times", given.size());
 
   lks_stream* wrapped = nullptr;
-  call("stream_wrap", native.stream_wrap, rig.device(), given[0], &wrapped);
-  const auto event = rig.create_event();
-  rig.record(wrapped, event.get());
-  rig.await(event.get());
+  call("stream_wrap", native.stream_wrap, fixture.device(), given[0], &wrapped);
+  const auto event = fixture.create_event();
+  fixture.record(wrapped, event.get());
+  fixture.await(event.get());
   entering("stream_destroy");
-  rig.backend.stream_destroy(wrapped);
-  rig.write(rig.stream(), {memory.get(), 0},
-            Bytes(kTrialBytes));  // The stream itself must have stayed.
+  fixture.backend.stream_destroy(wrapped);
+  fixture.write(fixture.stream(), {memory.get(), 0},
+                Bytes(kTestBytes));  // The stream itself must have stayed.
   return native.api;
 }
 

@@ -10,14 +10,14 @@ namespace lockstep::check {
 class Fenced {
  public:
   // If `is_shifted`, it is aligned to one element and no more.
-  Fenced(const Rig& rig, const Array& array, bool is_shifted)
-      : rig_(&rig),
+  Fenced(const Fixture& fixture, const Array& array, bool is_shifted)
+      : fixture_(&fixture),
         type_(array.type),
         start_(kFence + (is_shifted ? plugin::type_size(type_) : 0)),
         size_(array.bytes.size()),
-        memory_(rig.allocate(whole())),
-        before_(rig.allocate_staging(whole())),
-        after_(rig.allocate_staging(whole())) {
+        memory_(fixture.allocate(whole())),
+        before_(fixture.allocate_staging(whole())),
+        after_(fixture.allocate_staging(whole())) {
     std::fill_n(before_.get(), whole(), kFiller);
     std::fill_n(after_.get(), whole(), kFiller);
     std::ranges::copy(array.bytes, before_.get() + start_);
@@ -30,10 +30,10 @@ class Fenced {
 
   // Both only enqueue.
   void upload(lks_stream* stream) const {
-    rig_->upload(stream, {memory_.get(), 0}, before_.get(), whole());
+    fixture_->upload(stream, {memory_.get(), 0}, before_.get(), whole());
   }
   void download(lks_stream* stream) const {
-    rig_->download(stream, after_.get(), {memory_.get(), 0}, whole());
+    fixture_->download(stream, after_.get(), {memory_.get(), 0}, whole());
   }
 
   // What has been downloaded.
@@ -53,7 +53,7 @@ class Fenced {
 
   [[nodiscard]] std::size_t whole() const { return start_ + size_ + kFence; }
 
-  const Rig* rig_;
+  const Fixture* fixture_;
   lks_type type_;
   std::size_t start_;
   std::size_t size_;

@@ -9,7 +9,7 @@
 #include <sstream>
 
 #include <lockstep/error.hpp>
-#include <lockstep/plugin/detail/child.hpp>
+#include <lockstep/os/child.hpp>
 
 #include "check/checks.hpp"
 
@@ -51,7 +51,7 @@ void keep_only(Checks& checks, const std::string& prefix) {
 }
 
 // Sets the status and the reason from what the processes have said: the first failure, if any.
-void read_verdicts(Result& result, const plugin::detail::ChildResult& child, int processes) {
+void read_verdicts(Result& result, const os::ChildResult& child, int processes) {
   std::string noise;
   int verdicts = 0;
   std::istringstream lines(child.output);
@@ -89,8 +89,7 @@ void run_in_children(Result& result, const SuiteOptions& options, int ranks) {
   if (ranks > 0)
     command.insert(command.begin(), {self, "run", "-n", std::to_string(ranks), "--hosts", "1",
                                      "--grace", "1", "--"});
-  read_verdicts(result,
-                plugin::detail::run_child(command, std::chrono::seconds(options.timeout + 5)),
+  read_verdicts(result, os::run_child(command, std::chrono::seconds(options.timeout + 5)),
                 std::max(ranks, 1));
   if (ranks > 0 && result.status == kPass)
     result.reason = fmt::format("on {} rank{}", ranks, ranks > 1 ? "s" : "");

@@ -9,10 +9,12 @@
 
 #include <lockstep/arithmetic.hpp>
 #include <lockstep/creation.hpp>
-#include <lockstep/detail/setup.hpp>
 #include <lockstep/env.hpp>
 #include <lockstep/operation.hpp>
-#include <lockstep/plugin/detail/child.hpp>
+#include <lockstep/os/child.hpp>
+#include <lockstep/os/text.hpp>
+
+#include "settings/current.hpp"
 
 namespace lockstep::cli {
 namespace {
@@ -63,11 +65,10 @@ void test_arithmetic(const Env& env) {
 }
 
 Finding test_device(const std::string& backend, const DeviceRecord& device) {
-  const auto child =
-      plugin::detail::run_child({std::filesystem::read_symlink("/proc/self/exe"), "doctor",
-                                 "--test-here", backend, std::to_string(device.index)},
-                                kTestPatience);
-  Finding finding{fmt::format("test of {}", device.identity), fault, detail::trimmed(child.output),
+  const auto child = os::run_child({std::filesystem::read_symlink("/proc/self/exe"), "doctor",
+                                    "--test-here", backend, std::to_string(device.index)},
+                                   kTestPatience);
+  Finding finding{fmt::format("test of {}", device.identity), fault, os::trimmed(child.output),
                   device.identity};
   if (child.timed_out) {
     finding.detail = fmt::format("it hangs for more than {} s", kTestPatience.count());
@@ -104,7 +105,8 @@ DeviceList list_devices(const std::string& backend) {
     list.devices.push_back({0, "cpu:0", false, {}, {}, {}, "the backend reports none"});
     return list;
   }
-  const Json plugin = Json::parse(detail::probe_plugin(detail::plugin_named(list.backend)));
+  const Json plugin =
+      Json::parse(detail::probe_plugin(detail::plugin_named(list.backend, detail::Config({}))));
   list.obstacle = plugin.at("reason");
   for (const Json& device : plugin.value("devices", Json::array())) {
     const int index = static_cast<int>(list.devices.size());

@@ -4,8 +4,9 @@
 
 #include <algorithm>
 
-#include <lockstep/detail/setup.hpp>
-#include <lockstep/plugin/detail/child.hpp>
+#include <lockstep/error.hpp>
+#include <lockstep/os/child.hpp>
+#include <lockstep/os/text.hpp>
 
 namespace lockstep::cli {
 namespace {
@@ -15,9 +16,9 @@ using enum Finding::Status;
 Finding run_command(const std::string& command) {
   constexpr std::chrono::seconds kPatience{300};
   constexpr std::size_t kShown = 500;
-  const auto child = plugin::detail::run_child({"/bin/sh", "-c", command}, kPatience);
-  const std::string output = detail::trimmed(
-      child.output.substr(child.output.size() - std::min(kShown, child.output.size())));
+  const auto child = os::run_child({"/bin/sh", "-c", command}, kPatience);
+  const std::string output =
+      os::trimmed(child.output.substr(child.output.size() - std::min(kShown, child.output.size())));
   if (child.timed_out)
     return {"health-check", unknown, fmt::format("it did not end within {} s", kPatience.count())};
   if (child.status == 0 && child.signal == 0) return {"health-check", ok, output};

@@ -9,7 +9,8 @@
 #include <fstream>
 #include <sstream>
 
-#include <lockstep/detail/setup.hpp>
+#include <lockstep/os/numa.hpp>
+#include <lockstep/os/text.hpp>
 
 namespace lockstep::cli {
 namespace {
@@ -39,7 +40,7 @@ void note_xid(const std::string& line, Xids& xids) {
   const std::size_t end = line.find("):", start);
   if (end == std::string::npos) return;
   const std::string place = line.substr(start + kMark.size(), end - start - kMark.size());
-  HostRecord::Xid xid{detail::lower_case(place.substr(place.starts_with("PCI:") ? 4 : 0)), 0,
+  HostRecord::Xid xid{os::lower_case(place.substr(place.starts_with("PCI:") ? 4 : 0)), 0,
                       line.substr(start)};
   std::uint64_t sequence = 0;
   if (std::istringstream(line.substr(line.find(',') + 1)) >> sequence &&
@@ -92,7 +93,7 @@ void judge_xids(const HostRecord& before, const HostRecord& now, const std::set<
     if (before.xids->contains(entry.first)) continue;
     const HostRecord::Xid& xid = entry.second;
     const auto device = std::ranges::find_if(used, [&](const std::string& identity) {
-      return detail::lower_case(identity).starts_with(xid.pci_address);
+      return os::lower_case(identity).starts_with(xid.pci_address);
     });
     const bool blames = device != used.end() && std::ranges::count(kFatalXids, xid.number) > 0;
     findings.push_back({"Xid errors", blames ? fault : note, xid.message, blames ? *device : ""});
@@ -103,7 +104,7 @@ void judge_xids(const HostRecord& before, const HostRecord& now, const std::set<
 }  // namespace
 
 HostRecord read_host() {
-  const fs::path root = detail::host_root();
+  const fs::path root = os::host_root();
   HostRecord record{{}, {}, read_xids(root)};
   for (const fs::path& controller : entries_of(root / "sys/devices/system/edac/mc")) {
     if (const auto count = number_in(controller / "ue_count"))

@@ -27,6 +27,13 @@ namespace lockstep::cli {
 
 using Json = nlohmann::json;
 
+// The signal that ends the job, if that is the news. Else 0.
+[[nodiscard]] inline int ending_signal_in(const Json& news) {
+  return !news.is_null() && news.at("is") == "signalled" && ends_job(news.at("number"))
+             ? news.at("number").get<int>()
+             : 0;
+}
+
 class Agent {
  public:
   Agent(const RunOptions& options, Signals& signals)

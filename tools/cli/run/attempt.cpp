@@ -6,9 +6,9 @@
 #include <set>
 
 #include <lockstep/error.hpp>
+#include <lockstep/rendezvous/store_server.hpp>
+#include <lockstep/rendezvous/token.hpp>
 
-#include "meeting/store_server.hpp"
-#include "meeting/token.hpp"
 #include "run/variables.hpp"
 
 namespace lockstep::cli {
@@ -47,9 +47,9 @@ class Attempt {
                   .hosts = static_cast<int>(counts.size()),
                   .store = name_,
                   .master_port = master_port_.number(),
-                  .pulse = options.stall_timeout ? options.stall_timeout->count() / 8 : 0};
+                  .heartbeat = options.stall_timeout ? options.stall_timeout->count() / 8 : 0};
     if (launch.hosts > 1)
-      launch.store_port = store_.open_door({options.address.host, 0}, detail::read_token());
+      launch.store_port = store_.listen({options.address.host, 0}, detail::read_token());
     std::map<int, Json> orders;
     for (const auto& [host, count] : counts) {
       (orders[host] = launch)["is"] = "start";
@@ -173,11 +173,11 @@ class Attempt {
     std::string report =
         fmt::format("no instruction has completed on any rank for {:g} s", timeout.count());
     for (int rank = 0; rank < size_; ++rank) {
-      const auto pulse = store_.latest_pulse(rank);
-      std::string state = !pulse                    ? "has not joined the job"
-                          : pulse->activity.empty() ? "has nothing pending"
-                                                    : pulse->activity;
-      if (pulse && Clock::now() - pulse->time > timeout / 2) state = "does not answer";
+      const auto heartbeat = store_.latest_heartbeat(rank);
+      std::string state = !heartbeat                    ? "has not joined the job"
+                          : heartbeat->activity.empty() ? "has nothing pending"
+                                                        : heartbeat->activity;
+      if (heartbeat && Clock::now() - heartbeat->time > timeout / 2) state = "does not answer";
       report += fmt::format("\n  rank {} {}", rank, ranks_[rank].ending ? "has ended" : state);
     }
     hosts_.announce(report);

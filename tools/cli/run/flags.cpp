@@ -5,7 +5,9 @@
 
 #include <charconv>
 
-#include "meeting/launchers.hpp"
+#include <lockstep/os/endpoint.hpp>
+#include <lockstep/os/launcher.hpp>
+#include <lockstep/rendezvous/launchers.hpp>
 
 namespace lockstep::cli {
 namespace {
@@ -30,7 +32,7 @@ std::pair<int, int> range_in(std::string_view flag, std::string_view text) {
 
 // Fills in what the flags have left out, from a Slurm step and the settings.
 void complete_hosts(const CLI::App& command, RunOptions& options) {
-  const bool is_step = detail::read_launcher() == detail::Launcher::slurm;
+  const bool is_step = os::read_launcher() == os::Launcher::slurm;
   if (is_step && command.count("--hosts") == 0)
     options.least_hosts = options.most_hosts = detail::read_placement().world_size;
   if (command.count("--host-rank") == 0 && options.most_hosts > 1) {
@@ -42,8 +44,8 @@ void complete_hosts(const CLI::App& command, RunOptions& options) {
         fmt::format("--host-rank is {}, but must be below --hosts, which is {}", options.host_rank,
                     options.most_hosts));
   if (options.most_hosts == 1 || command.count("--address") > 0) return;
-  auto address = detail::parse_endpoint(detail::read_settings().address);
-  if (!address && is_step) address = default_address(detail::Launcher::slurm);
+  auto address = os::parse_endpoint(detail::Config({}).settings().address);
+  if (!address && is_step) address = detail::default_address(os::Launcher::slurm);
   if (!address) throw CLI::ValidationError("--hosts needs --address, or the setting `address`");
   options.address = *address;
 }
@@ -74,7 +76,7 @@ CLI::App& add_run_command(CLI::App& app, RunOptions& options) {
     options.host_rank = number_in("--host-rank", text, 0, 1023);
   });
   add("--address", "HOST:PORT", "Where host 0 awaits the others", [&](const std::string& text) {
-    const auto address = detail::parse_endpoint(text);
+    const auto address = os::parse_endpoint(text);
     if (!address)
       throw CLI::ValidationError(
           fmt::format("--address has \"{}\", where it needs HOST:PORT", text));

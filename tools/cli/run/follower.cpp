@@ -12,13 +12,6 @@ namespace {
 
 using Clock = Signals::Clock;
 
-// The signal that ends the job, if that is the news. Else 0.
-int ending_signal_in(const Json& news) {
-  return !news.is_null() && news.at("is") == "signalled" && ends_job(news.at("number"))
-             ? news.at("number").get<int>()
-             : 0;
-}
-
 class Follower {
  public:
   Follower(const RunOptions& options, Signals& signals)
@@ -46,13 +39,13 @@ class Follower {
 
   // Returns 0, or the signal that has ended the wait.
   int connect() {
-    const detail::Pass pass = pass_between_launchers();
-    const auto timeout = detail::read_settings().timeout;
+    const detail::Credentials credentials = credentials_between_launchers();
+    const auto timeout = detail::Config({}).settings().timeout;
     const auto deadline = Signals::after(timeout);
     const auto mention_at = Signals::after(options_.host_timeout);
     for (bool has_mentioned = false;;) {
       std::string obstacle;
-      if (const int socket = knock(options_.address, pass, std::chrono::seconds(3), obstacle);
+      if (const int socket = dial(options_.address, credentials, std::chrono::seconds(3), obstacle);
           socket >= 0) {
         link_ = links_.add(socket);
         return 0;

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <stdexcept>
+
 #include <lockstep/error.hpp>
 
 #include "run/guard.hpp"
@@ -21,8 +23,16 @@ DeviceList devices_if_any(const std::string& backend = "") {
 void bind_if_possible(RankPlace& place, int node) {
   try {
     place.binding.emplace(node);
-  } catch (const Error& error) {
+  } catch (const std::invalid_argument& error) {
     say(fmt::format("warning: {}", error.what()));
+  }
+}
+
+void bind(RankPlace& place, int node) {
+  try {
+    place.binding.emplace(node);
+  } catch (const std::invalid_argument& error) {
+    throw Error(ErrorCode::invalid_setting, error.what());
   }
 }
 
@@ -50,7 +60,7 @@ const std::vector<RankPlace>& Hardware::place_ranks() {
     if (device != nullptr) used_.insert(device->identity);
     if (device != nullptr && chooses) places_[rank].device = device->index;
     if (options_.numa_node) {
-      places_[rank].binding.emplace(*options_.numa_node);
+      bind(places_[rank], *options_.numa_node);
     } else if (options_.binds && device != nullptr && device->numa_node) {
       bind_if_possible(places_[rank], *device->numa_node);
     }

@@ -6,15 +6,16 @@
 #include <string>
 #include <vector>
 
+#include <lockstep/os/numa.hpp>
+
 #include "health/examination.hpp"
-#include "run/binding.hpp"
 #include "run/options.hpp"
 
 namespace lockstep::cli {
 
 struct RankPlace {
   std::optional<int> device;  // If the launcher has to choose it.
-  std::optional<Binding> binding;
+  std::optional<os::NumaBinding> binding;
 };
 
 class Hardware {

@@ -6,6 +6,7 @@
 #include <set>
 
 #include <lockstep/error.hpp>
+#include <lockstep/os/launcher.hpp>
 
 namespace lockstep::cli {
 
@@ -13,8 +14,9 @@ Hosts::Hosts(const RunOptions& options, Signals& signals)
     : options_(options), agent_(options, signals) {
   if (options.most_hosts == 1) return;
   links_ = std::make_unique<Links>(options.host_timeout);
-  door_ = std::make_unique<detail::Door>(options.address, pass_between_launchers(),
-                                         [this](int socket) { links_->add(socket); });
+  listener_ =
+      std::make_unique<detail::TcpListener>(options.address, credentials_between_launchers(),
+                                            [this](int socket) { links_->add(socket); });
 }
 
 std::vector<int> Hosts::present() const {
@@ -74,8 +76,7 @@ std::map<int, Json> Hosts::ask(const std::map<int, Json>& orders) {
   if (orders.contains(0)) replies[0] = agent_.obey(orders.at(0));
   while (!awaited.empty()) {
     Event event = receive(std::nullopt);
-    if (event.is("signalled") && ends_job(event.news.at("number")) &&
-        orders.begin()->second.at("is") == "examine")
+    if (ending_signal_in(event.news) != 0 && orders.begin()->second.at("is") == "examine")
       throw Error(ErrorCode::failed, "the job was stopped during the health check");
     if (event.is("reply") || event.is("lost")) awaited.erase(event.host);
     if (event.is("reply")) {
@@ -101,13 +102,12 @@ std::map<int, Json> Hosts::ask(const std::vector<int>& hosts, const Json& order)
 
 void Hosts::announce(const std::string& text) {
   say(text);
-  if (detail::read_launcher() == detail::Launcher::slurm)
-    return;  // All hosts' output goes to one place.
+  if (os::read_launcher() == os::Launcher::slurm) return;  // All hosts' output goes to one place.
   for (const auto& [host, link] : link_of_) links_->send(link, {{"is", "say"}, {"text", text}});
 }
 
 void Hosts::dismiss(int status) {
-  door_.reset();
+  listener_.reset();
   for (const auto& [host, link] : link_of_)
     links_->send(link, {{"is", "exit"}, {"status", status}});
 }

@@ -49,8 +49,8 @@ class Hosts {
 
   const RunOptions& options_;
   Agent agent_;
-  std::unique_ptr<Links> links_;  // Null, like the door, in a job of one host.
-  std::unique_ptr<detail::Door> door_;
+  std::unique_ptr<Links> links_;  // Null, like the listener, in a job of one host.
+  std::unique_ptr<detail::TcpListener> listener_;
   std::map<int, int> link_of_;  // By host.
   std::deque<Event> kept_;
 };

@@ -53,7 +53,7 @@ class Job {
   // Waits for the other hosts. Returns 0, or the signal that has ended the wait.
   int gather() {
     if (options_.most_hosts == 1) return 0;
-    const auto timeout = detail::read_settings().timeout;
+    const auto timeout = detail::Config({}).settings().timeout;
     const auto deadline = Signals::after(timeout);
     auto go_on_at = Signals::after(options_.host_timeout);
     for (bool has_mentioned = false; std::ssize(hosts_.present()) < options_.most_hosts;) {
@@ -67,8 +67,7 @@ class Job {
       }
       const Hosts::Event event = hosts_.next(std::min(go_on_at, deadline));
       if (event.is("hello")) go_on_at = Signals::after(options_.host_timeout);
-      if (event.is("signalled") && ends_job(event.news.at("number")))
-        return event.news.at("number");
+      if (const int number = ending_signal_in(event.news)) return number;
     }
     if (std::ssize(hosts_.present()) < options_.most_hosts)
       hosts_.announce(fmt::format("starting without {}", absent()));
@@ -157,8 +156,8 @@ class Job {
   bool has_been_told_to_stop() {
     for (auto event = hosts_.next(Clock::now()); !event.news.is_null();
          event = hosts_.next(Clock::now())) {
-      if (event.is("signalled") &&
-          (ends_job(event.news.at("number")) || event.news.at("number") == SIGUSR1))
+      if (ending_signal_in(event.news) != 0 ||
+          (event.is("signalled") && event.news.at("number") == SIGUSR1))
         return true;
     }
     return false;

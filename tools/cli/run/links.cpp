@@ -10,9 +10,11 @@
 #include <map>
 #include <mutex>
 
-#include "meeting/asio.hpp"
-#include "meeting/launchers.hpp"
-#include "meeting/token.hpp"
+#include <lockstep/os/launcher.hpp>
+#include <lockstep/rendezvous/asio.hpp>
+#include <lockstep/rendezvous/launchers.hpp>
+#include <lockstep/rendezvous/token.hpp>
+
 #include "run/signals.hpp"
 
 namespace lockstep::cli {
@@ -21,10 +23,11 @@ namespace asio = detail::asio;
 using detail::Failure;
 using Json = nlohmann::json;
 
-detail::Pass pass_between_launchers() {
-  const detail::Launcher launcher = detail::read_launcher();
-  return {"launchers " + (launcher == detail::Launcher::slurm ? job_identity(launcher, true) : ""),
-          detail::read_token()};
+detail::Credentials credentials_between_launchers() {
+  const os::Launcher launcher = os::read_launcher();
+  return {
+      "launchers " + (launcher == os::Launcher::slurm ? detail::job_identity(launcher, true) : ""),
+      detail::read_token()};
 }
 
 // All but the arrivals belongs to its thread.

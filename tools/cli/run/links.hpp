@@ -7,13 +7,14 @@
 #include <memory>
 #include <optional>
 
-#include "meeting/door.hpp"
+#include <lockstep/rendezvous/tcp_listener.hpp>
+
 #include "run/options.hpp"
 
 namespace lockstep::cli {
 
 // What launchers show each other.
-[[nodiscard]] detail::Pass pass_between_launchers();
+[[nodiscard]] detail::Credentials credentials_between_launchers();
 
 // Serves on a thread of its own, which raises kNews when there is something to take. Thread-safe.
 class Links {

@@ -7,9 +7,10 @@
 #include <string>
 #include <vector>
 
-#include <lockstep/detail/setup.hpp>
+#include <lockstep/detail/config.hpp>
+#include <lockstep/os/endpoint.hpp>
 
-#include "run/voice.hpp"
+#include "run/log.hpp"
 
 namespace lockstep::cli {
 
@@ -26,7 +27,7 @@ struct RunOptions {
   int least_hosts = 1;
   int most_hosts = 1;
   int host_rank = 0;
-  detail::Endpoint address;  // Of host 0, if there may be others.
+  os::Endpoint address;  // Of host 0, if there may be others.
   std::chrono::duration<double> host_timeout{15};
   Restart restart = Restart::hardware;
   int max_restarts = 3;

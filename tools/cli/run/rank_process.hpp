@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-#include "run/binding.hpp"
+#include <lockstep/os/numa.hpp>
 
 namespace lockstep::cli {
 
@@ -35,7 +35,7 @@ class RankProcess {
     const sigset_t& signal_mask;
     bool reads_input;
     std::array<int, 2> output;  // Its standard output and error.
-    const std::optional<Binding>& binding;
+    const std::optional<os::NumaBinding>& binding;
   };
 
   // Throws if the command cannot be started.

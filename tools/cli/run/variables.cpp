@@ -4,7 +4,8 @@
 #include <netinet/in.h>
 #include <sys/socket.h>
 
-#include "meeting/store_server.hpp"
+#include <lockstep/os/endpoint.hpp>
+#include <lockstep/rendezvous/store_server.hpp>
 
 namespace lockstep::cli {
 
@@ -27,12 +28,12 @@ ReservedPort::ReservedPort()
 std::map<std::string, std::string> variables_of(const RunOptions& options, const Launch& launch,
                                                 int local_rank, int local_size,
                                                 std::optional<int> device) {
-  const detail::Endpoint door{options.address.host, launch.store_port};
+  const os::Endpoint endpoint{options.address.host, launch.store_port};
   std::map<std::string, std::string> all{
       {detail::kStoreVariable,
-       options.host_rank == 0 ? launch.store : launch.store + "@" + door.text()},
-      {detail::kPulseVariable, launch.pulse > 0 ? fmt::format("{}", launch.pulse) : ""},
-      {"MASTER_ADDR", launch.hosts > 1 ? door.host : "127.0.0.1"},
+       options.host_rank == 0 ? launch.store : launch.store + "@" + endpoint.text()},
+      {detail::kHeartbeatVariable, launch.heartbeat > 0 ? fmt::format("{}", launch.heartbeat) : ""},
+      {"MASTER_ADDR", launch.hosts > 1 ? endpoint.host : "127.0.0.1"},
       {"ROLE_NAME", "default"},
       {"TORCHELASTIC_RUN_ID", launch.store},
       {"TORCHELASTIC_USE_AGENT_STORE", "False"}};

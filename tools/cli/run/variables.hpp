@@ -22,10 +22,10 @@ struct Launch {
   std::string store;
   int store_port = 0;
   int master_port = 0;
-  double pulse = 0;  // Seconds, or 0 for none.
+  double heartbeat = 0;  // Seconds, or 0 for none.
 
   NLOHMANN_DEFINE_TYPE_INTRUSIVE(Launch, attempt, first_rank, world_size, host, hosts, store,
-                                 store_port, master_port, pulse)
+                                 store_port, master_port, heartbeat)
 };
 
 [[nodiscard]] std::map<std::string, std::string> variables_of(const RunOptions& options,

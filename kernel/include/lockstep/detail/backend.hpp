@@ -124,10 +124,7 @@ struct Seeding {
 // Replaces the seed, and restarts the default stream. No other thread may be using either.
 void reseed(const Runtime& runtime, std::uint64_t seed, bool is_drawn, bool is_per_rank);
 
-// The numbers of the processors that this process may run on.
-[[nodiscard]] std::vector<int> allowed_processors();
-
-// Says how many ranks, this one included, may run on those processors. Unless `threads` was set,
+// Says how many ranks, this one included, may run on its processors. Unless `threads` was set,
 // this replaces the guess that all ranks of the host may.
 void share_processors(const Runtime& runtime, int ranks);
 

@@ -61,7 +61,7 @@ class Task {
   [[nodiscard]] virtual bool needs_worker() const noexcept { return false; }
 
   // For a trace: the same on all ranks that take part in one collective. Else 0.
-  [[nodiscard]] virtual std::uint64_t meeting() const noexcept { return 0; }
+  [[nodiscard]] virtual std::uint64_t collective_id() const noexcept { return 0; }
 
   // For a trace: the one rank of the job that a message waits for. Else -1.
   [[nodiscard]] virtual int peer() const noexcept { return -1; }

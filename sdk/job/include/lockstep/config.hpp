@@ -1,4 +1,6 @@
 // Changes the user's config files, for later Envs. docs/settings.md says which files those are.
+//
+// Thread safety: one call at a time for a file.
 #pragma once
 
 #include <cstdint>

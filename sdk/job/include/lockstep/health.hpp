@@ -1,4 +1,6 @@
 // What is known of a device beyond its description: its health, and its place in the host.
+//
+// Thread safety: any thread may call these.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,6 @@
 // Reads and writes tensors in the safetensors format.
+//
+// Thread safety: any thread may call these, but not inside an instruction, since they wait.
 #pragma once
 
 #include <filesystem>

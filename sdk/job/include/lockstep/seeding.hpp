@@ -1,4 +1,6 @@
 // One seed for a whole job.
+//
+// Thread safety: no other thread may be using the Env meanwhile.
 #pragma once
 
 #include <cstdint>

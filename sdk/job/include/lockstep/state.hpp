@@ -1,4 +1,7 @@
 // Nested values, as in JSON, among which there may be tensors.
+//
+// Thread safety: as for std::vector. Threads may share const calls; a change needs the object
+// alone.
 #pragma once
 
 #include <concepts>

@@ -14,19 +14,19 @@ namespace lockstep {
 class StopRequest {
  public:
   explicit StopRequest(Communicator world)
-      : ballot_(std::move(world), detail::Ballot::Order::apart) {}
+      : control_(std::move(world), detail::ControlChannel::Order::apart) {}
 
   // Any thread may call this.
   void request() noexcept { is_requested_ = true; }
 
   // All ranks call this together. True on all of them once any has had a request.
   [[nodiscard]] bool is_agreed() {
-    return ballot_.poll({is_requested_ || detail::StopSignals::latest() != 0})[0] != 0;
+    return control_.poll({is_requested_ || detail::StopSignals::latest() != 0})[0] != 0;
   }
 
  private:
   const detail::StopSignals signals_;
-  detail::Ballot ballot_;
+  detail::ControlChannel control_;
   std::atomic<bool> is_requested_{false};
 };
 

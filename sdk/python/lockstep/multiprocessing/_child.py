@@ -7,12 +7,12 @@ import threading
 import warnings
 from contextlib import ExitStack, suppress
 from multiprocessing import context, reduction, resource_tracker, synchronize, util
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, Protocol
 
 from lockstep._errors import wrong_argument
 from lockstep.multiprocessing import _health, _supervision, _transfer
 from lockstep.multiprocessing._command import STOPPED_STATUS, describe_ending
-from lockstep.multiprocessing._process import Process
+from lockstep.multiprocessing._numa import Binding
 from lockstep.multiprocessing._variables import variables_of_child
 
 # SIGINT is blocked until here, since it would make an interpreter that is starting exit with 1.
@@ -24,6 +24,14 @@ _PROGRAM = (
 )
 _NO_FAILURE = 0, STOPPED_STATUS, -signal.SIGINT, 128 + signal.SIGINT
 _LOCKS = synchronize.Lock, synchronize.RLock, synchronize.Semaphore, synchronize.BoundedSemaphore
+
+
+class _Process(Protocol):
+    name: str
+    verdict: dict[str, Any] | None
+    _config: dict[str, Any]
+    _interruption: int
+    _numa_binding: Binding | None
 
 
 class _Inherited(NamedTuple):
@@ -38,7 +46,7 @@ class Child:
 
     DupFd = _Inherited
 
-    def __init__(self, process: Process) -> None:
+    def __init__(self, process: _Process) -> None:
         self.returncode: int | None = None
         self.judged = threading.Event()  # It has ended, and has its verdict if it gets one.
         self._ended = threading.Event()
@@ -91,7 +99,7 @@ class Child:
                 raise
             self.close = util.Finalize(self, kept.pop_all().close)
 
-    def _pickle(self, process: Process, file: BinaryIO) -> None:
+    def _pickle(self, process: _Process, file: BinaryIO) -> None:
         context.set_spawning_popen(self)  # type: ignore[arg-type]
         try:
             for value in _transfer.preparation(process.name), process:
@@ -112,7 +120,7 @@ class Child:
                 restore_signals=False,
             )
 
-    def _monitor(self, process: Process) -> None:
+    def _monitor(self, process: _Process) -> None:
         try:
             with suppress(ChildProcessError):  # Another thread has reaped it.
                 os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)

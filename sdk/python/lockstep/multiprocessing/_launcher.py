@@ -33,13 +33,13 @@ def run_launcher(
     # Only the main thread can pass signals on. Then the launcher must not get the terminal's too,
     # or it would take one Ctrl-C for two.
     is_main = threading.current_thread() is threading.main_thread()
-    tether = [sys.executable, "-P", "-S", str(Path(__file__).with_name("_tether.py"))]
+    wrapper = [sys.executable, "-P", "-S", str(Path(__file__).with_name("_die_with_parent.py"))]
     with ExitStack() as stack:
         for number in _PASSED_ON if is_main else ():
             if signal.getsignal(number) not in (signal.SIG_IGN, None):
                 stack.callback(signal.signal, number, signal.signal(number, pass_on))
         started = subprocess.Popen(
-            [*tether, str(os.getpid()), str(COMMAND), "run", *arguments],
+            [*wrapper, str(os.getpid()), str(COMMAND), "run", *arguments],
             env=variables,
             pass_fds=descriptors,
             start_new_session=is_main,

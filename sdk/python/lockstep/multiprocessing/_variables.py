@@ -9,14 +9,6 @@ from typing import Any
 from lockstep import _core
 from lockstep.multiprocessing._command import accelerators_of, chosen_backend, read_settings
 
-# As the kernel reads them: what shows a launcher, and then where it puts the local rank.
-_LAUNCHERS = (
-    (("LOCKSTEP_WORLD_SIZE",), ("LOCKSTEP_LOCAL_RANK", "LOCKSTEP_RANK")),
-    (("RANK", "WORLD_SIZE", "MASTER_ADDR"), ("LOCAL_RANK", "RANK")),
-    (("OMPI_COMM_WORLD_SIZE",), ("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_RANK")),
-    (("PMI_SIZE", "MPI_LOCALRANKID"), ("MPI_LOCALRANKID",)),
-    (("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"), ("SLURM_LOCALID", "SLURM_PROCID")),
-)
 _ALONE = {
     "LOCKSTEP_RANK": "0",
     "LOCKSTEP_WORLD_SIZE": "1",
@@ -30,10 +22,10 @@ _traces = itertools.count(1)
 def variables_of_child() -> dict[str, str]:
     settings = _settings_if_valid()
     variables = dict(os.environ) | _own_trace(settings)
-    if (local_rank := _local_rank()) is not None:
+    if (local_rank := _core.launched_local_rank()) is not None:
         variables |= _ALONE
         variables.pop("LOCKSTEP_STORE", None)
-        variables.pop("LOCKSTEP_PULSE", None)
+        variables.pop("LOCKSTEP_HEARTBEAT", None)
         if device := _device(settings, local_rank):
             variables["LOCKSTEP_DEVICE"] = str(device)
     return variables
@@ -41,7 +33,7 @@ def variables_of_child() -> dict[str, str]:
 
 def variables_of_job() -> dict[str, str]:
     """For a launcher. Its job gets the trace file, unless this process has a claim to that."""
-    has_claim = _core.env.has_started or _local_rank() is not None
+    has_claim = _core.env.has_started or _core.launched_local_rank() is not None
     return dict(os.environ) | (_own_trace(_settings_if_valid()) if has_claim else {})
 
 
@@ -59,15 +51,6 @@ def _own_trace(settings: dict[str, Any]) -> dict[str, str]:
     file = Path(settings["trace"])
     name = f"{file.stem}.{os.getpid()}-{next(_traces)}{file.suffix}"
     return {"LOCKSTEP_TRACE": str(file.parent / name)}
-
-
-def _local_rank() -> int | None:
-    """None if no launcher has started this process."""
-    for signs, places in _LAUNCHERS:
-        if all(os.environ.get(name) for name in signs):
-            values = (os.environ.get(name, "").strip() for name in places)
-            return next((int(value) for value in values if value.isdecimal()), 0)
-    return None
 
 
 def _device(settings: dict[str, Any], local_rank: int) -> int:

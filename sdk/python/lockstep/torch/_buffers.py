@@ -9,7 +9,7 @@ import torch
 from lockstep import _core
 from lockstep._core import Tensor
 from lockstep._errors import wrong_argument
-from lockstep.torch._exchange import copy_all, lend, take_back, view
+from lockstep._torch_tensors import copy_all, lend, take_back, view
 
 Values = dict[str, torch.Tensor]
 
@@ -57,6 +57,7 @@ class Buffers:
         for buffers, key, name in self.slots:
             buffers[key] = values[name]
 
+    @torch.inference_mode(False)  # An evaluation may make them, and training use them again.
     def copies(self) -> Values:
         now, spare, self._spare = self.registered(), self._spare, None
         if spare is None or _layout_of(spare) != _layout_of(now):
@@ -106,6 +107,7 @@ class Buffers:
             lend(packed)
         copy_all(list(self.originals.values()), self._pieces)
 
+    @torch.inference_mode(False)
     def _pack(self) -> Tensor:
         if self._packed is None:
             originals = self.originals.values()

@@ -3,30 +3,28 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from lockstep import _core
 from lockstep._batches import Step, inputs_and_targets
-from lockstep._callbacks import Callback
+from lockstep._callbacks import Callback, EventSource
 from lockstep._core import Mode, Tensor, Type
 from lockstep._errors import wrong_argument
 from lockstep._models import OutputParts, Outputs, SteppingDriver
 from lockstep._seeding import reseed
 from lockstep._states import decode, encode
+from lockstep._torch_tensors import lend, share, take_back, view_like
 from lockstep.torch import _modes
+from lockstep.torch._batches import TorchBatches
 from lockstep.torch._determinism import begin_shard, explaining_kernels, make_deterministic
-from lockstep.torch._exchange import TorchBatches, lend, share, take_back, view_like
 from lockstep.torch._gradients import GradientSum, GradientSums, weight_from
-from lockstep.torch._halves import HalvesCheck
+from lockstep.torch._halves import HalvesCheck, Measured, measure
 from lockstep.torch._memory import ModuleMemory
 from lockstep.torch._names import Rename, names_in, renaming, unwrapped
 from lockstep.torch._optimizer import Stepping, TorchOptimizer
 from lockstep.torch._weights import WeightFinder
-
-if TYPE_CHECKING:
-    from lockstep._trainer import Trainer
 
 _AUTOCAST = {Type.f16: torch.float16, Type.bf16: torch.bfloat16}
 
@@ -86,7 +84,7 @@ class TorchDriver(TorchBatches, SteppingDriver):
     def callbacks(self) -> list[Any]:
         return [_Adapter(self)]
 
-    def before_fit(self, options: _core.TrainOptions) -> Callable[["Trainer"], None]:
+    def before_fit(self, options: _core.TrainOptions) -> Callable[[EventSource], None]:
         self._shards, self._sums = options.shards, GradientSums(options.shards)
         self._precision = options.precision
         self._halves = HalvesCheck() if options.shards > 1 else None
@@ -94,7 +92,7 @@ class TorchDriver(TorchBatches, SteppingDriver):
         _modes.turn_training_on(self.model)
         return self._after_train_begin
 
-    def _after_train_begin(self, trainer: "Trainer") -> None:
+    def _after_train_begin(self, trainer: EventSource) -> None:
         """A callback that freezes a part at train_begin does so in a job that resumes, too."""
         self._freezing = _modes.Freezing(self.model)
         self._freezing.redo(self._saved_freezing, self._rename)
@@ -212,11 +210,11 @@ class TorchDriver(TorchBatches, SteppingDriver):
         losses = self._checked_losses(outputs).detach().float()
         return share(losses.expand(outputs._pass.samples).clone())
 
-    def begin_sum(self, ballot: _core.Ballot, last_shard: int) -> _core.StepEngine:
+    def begin_sum(self, control: _core.ControlChannel, last_shard: int) -> _core.StepEngine:
         owned = {name for stepper in self.steppers for name in stepper.names()}
         everything = self.memory.parameters.items()
         self._sum = self._sums.of(
-            ballot, {n: x for n, x in everything if n in owned and x.requires_grad}
+            control, {n: x for n, x in everything if n in owned and x.requires_grad}
         )
         self._sum.begin(last_shard)
         return self._sum.engine
@@ -271,17 +269,20 @@ class TorchDriver(TorchBatches, SteppingDriver):
         self._finish_with(self._all_shared())
 
     def _check_halves(self, check: HalvesCheck) -> None:
-        def loss_of(batch: Any, samples: int) -> tuple[float, float]:
-            with self._running(Mode.train, self._precision), self.memory.buffers.isolated():
-                outputs = self.call_step(batch, Mode.train)
-            weight = samples if outputs.weight is None else weight_from(outputs.weight)
-            return float(outputs.losses.detach().double().mean()), float(weight)
+        def loss_of(batch: Any, samples: int) -> Measured:
+            with self.memory.buffers.isolated():
+                with self._running(Mode.train, self._precision):
+                    outputs = self.call_step(batch, Mode.train)
+                weight = samples if outputs.weight is None else weight_from(outputs.weight)
+                with torch.enable_grad():
+                    return measure(self.model, outputs.losses, float(weight))
 
         types = {each.dtype for each in self.memory.parameters.values()}
         is_narrow = self._precision in _AUTOCAST or not types.isdisjoint(_AUTOCAST.values())
         on_device = 1e-4 if self.device.type == "cpu" else 2e-3  # cuDNN rounds to TF32.
         self._halves = None
-        check.run(self.model, loss_of, 1e-2 if is_narrow else on_device)
+        modules = [x for x in (self.model, self._loss) if isinstance(x, torch.nn.Module)]
+        check.run(modules, loss_of, 1e-2 if is_narrow else on_device)
 
     def renamed(self, saved: dict[str, Tensor]) -> dict[str, Tensor]:
         if len(saved) == len(self._stored):  # Else these are some of a checkpoint's gradients.
@@ -321,14 +322,14 @@ class _Adapter(Callback):
         self.name = "lockstep.torch"
         self._driver = driver
 
-    def on_train_begin(self, trainer: "Trainer") -> None:
+    def on_train_begin(self, trainer: EventSource) -> None:
         if not trainer._validation and any(each.needs_metrics for each in self._driver.steppers):
             raise wrong_argument("ReduceLROnPlateau needs the trainer to have validation")
 
-    def on_train_epoch_end(self, trainer: "Trainer") -> None:
+    def on_train_epoch_end(self, trainer: EventSource) -> None:
         for stepper in self._driver.steppers:
             stepper.schedule("epoch")
 
-    def on_evaluate_end(self, trainer: "Trainer") -> None:
+    def on_evaluate_end(self, trainer: EventSource) -> None:
         for stepper in self._driver.steppers:
             stepper.schedule("evaluation", trainer.state.metrics)

@@ -10,8 +10,8 @@ from lockstep._core import Mode
 from lockstep._data import Feed
 from lockstep._errors import wrong_argument
 from lockstep._seeding import generators_preserved, reseed, stream_for
+from lockstep.torch._batches import fresh
 from lockstep.torch._determinism import begin_shard
-from lockstep.torch._exchange import fresh
 from lockstep.torch._gathering import from_all_ranks, gather_in_order
 from lockstep.torch._gradients import weight_from, weighted
 from lockstep.torch._modes import evaluating
@@ -35,14 +35,14 @@ class EvaluationLoop:
     def __iter__(self) -> Iterator[Any]:
         context = self._context
         context.check_outside_shard("an evaluation")
-        context.ballot.meet("An evaluation")
+        context.control.enter_collective("An evaluation")
         context.buffers.find(context.prepared.by_prefix())
         self._places, self._tallies, self._metrics = [], {}, None
         try:
             with generators_preserved(), evaluating(context.prepared.modules):
                 loader, shards = self._feed.native, context.shards
                 epoch = _core.Epoch(
-                    context.ballot, loader, 0, shards, Mode.validate, 0, _core.no_limit
+                    context.control, loader, 0, shards, Mode.validate, 0, _core.no_limit
                 )
                 number = 0
                 while batch := epoch.next():
@@ -101,5 +101,5 @@ class EvaluationLoop:
         """As Step.gather, for an item from each turn of the loop, in the loader's order."""
         items = items if isinstance(items, torch.Tensor) else list(items)  # It may go through.
         self._context.check_outside_shard("gather")
-        self._context.ballot.meet("gather")
+        self._context.control.enter_collective("gather")
         return gather_in_order(self._places, items)[1]

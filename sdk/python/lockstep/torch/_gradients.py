@@ -12,8 +12,7 @@ from torch.utils.hooks import RemovableHandle
 from lockstep import _core
 from lockstep._core import Type
 from lockstep._errors import wrong_argument
-from lockstep.torch._determinism import explaining_kernels
-from lockstep.torch._exchange import (
+from lockstep._torch_tensors import (
     SHARED_TYPES,
     as_real,
     copy_all,
@@ -22,6 +21,7 @@ from lockstep.torch._exchange import (
     take_back,
     view,
 )
+from lockstep.torch._determinism import explaining_kernels
 
 # A number, or one on a device that the host must not wait for.
 Weight = float | torch.Tensor
@@ -59,7 +59,7 @@ class GradientSum:
     it, which frees its gradients, and after the rank's last shard it then sets off at once."""
 
     def __init__(
-        self, ballot: _core.Ballot, shards: int, parameters: Mapping[str, torch.Tensor]
+        self, control: _core.ControlChannel, shards: int, parameters: Mapping[str, torch.Tensor]
     ) -> None:
         self.names = list(reversed(list(parameters)))
         self.parameters = [parameters[name] for name in self.names]
@@ -68,7 +68,7 @@ class GradientSum:
             (name, list(shape), SHARED_TYPES.get(as_real(each).dtype, Type.f16))
             for name, shape, each in zip(self.names, self._shapes, self.parameters, strict=True)
         ]
-        self.engine = _core.StepEngine(ballot, layout, shards, _core.bucket_bytes)
+        self.engine = _core.StepEngine(control, layout, shards, _core.bucket_bytes)
         *self._places, (last_bucket, self._totals_at) = self.engine.places()
         self._members: list[list[int]] = [[] for _ in range(last_bucket + 1)]
         for index, (bucket, _) in enumerate(self._places):
@@ -254,9 +254,11 @@ class GradientSums:
         self._shards = shards
         self._latest: dict[tuple[object, ...], GradientSum] = {}
 
-    def of(self, ballot: _core.Ballot, parameters: Mapping[str, torch.Tensor]) -> GradientSum:
+    def of(
+        self, control: _core.ControlChannel, parameters: Mapping[str, torch.Tensor]
+    ) -> GradientSum:
         key = tuple((id(each), each.dtype, each.shape) for each in parameters.values())
         found = self._latest.pop(key, None)
         self._latest = dict(list(self._latest.items())[-1:])
-        self._latest[key] = found or GradientSum(ballot, self._shards, parameters)
+        self._latest[key] = found or GradientSum(control, self._shards, parameters)
         return self._latest[key]

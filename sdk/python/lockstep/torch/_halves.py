@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -13,14 +13,32 @@ from torch.nn.modules.dropout import _DropoutNd
 from lockstep import _core
 from lockstep._batches import map_leaves
 from lockstep._seeding import generators_preserved, reseed, stream_for
-from lockstep.torch._exchange import fresh
+from lockstep.torch._batches import fresh
 
-# Of a batch with so many samples: its mean loss and its weight.
-Loss = Callable[[Any, int], tuple[float, float]]
+
+class Measured(NamedTuple):
+    loss: float
+    weight: float
+    gradient: torch.Tensor  # Of the last parameters only.
+
+
+# Of a batch with so many samples.
+Loss = Callable[[Any, int], Measured]
 
 _MOST_SHARDS = 4
 _DRAWS = 8  # For a loss that is still random with the modules in eval().
 _DEVIATIONS = 6
+_GRADIENT_TOLERANCE = 0.1  # Well above the rounding of bf16.
+
+
+def measure(module: torch.nn.Module, losses: torch.Tensor, weight: float) -> Measured:
+    """A new model gives each token about the same loss, so that only a gradient shows a weight."""
+    last = [each for each in module.parameters() if each.requires_grad][-2:]
+    gradient = torch.zeros(1)
+    with suppress(RuntimeError):  # A reentrant checkpoint allows no gradient of a part.
+        parts = torch.autograd.grad(losses.mean(), last, materialize_grads=True)
+        gradient = torch.cat([each.float().flatten()[-(1 << 20) :] for each in parts])
+    return Measured(float(losses.detach().double().mean()), weight, gradient)
 
 
 def _rows(batch: Any, samples: int, rows: slice) -> Any:
@@ -45,11 +63,15 @@ def _joined(first: Any, second: Any) -> Any:
 
 
 @contextmanager
-def _attributes_preserved(module: torch.nn.Module) -> Iterator[None]:
-    """Of all its parts, with what their lists, dicts and sets hold: modes, counters and caches."""
-    held: list[Any] = [vars(part) for part in module.modules()]
+def _attributes_preserved(modules: list[torch.nn.Module]) -> Iterator[None]:
+    """Of all parts, with what their lists, dicts and sets hold: modes, counters and caches."""
+    held: list[Any] = [vars(part) for module in modules for part in module.modules()]
     held += [each for own in held for each in own.values() if isinstance(each, list | dict | set)]
     before = [dict(each) if isinstance(each, dict) else list(each) for each in held]
+    for own in filter(lambda each: isinstance(each, dict), held):
+        for key, value in list(own.items()):
+            if type(value) is torch.Tensor and not value.requires_grad:
+                own[key] = value.clone()
     try:
         yield
     finally:
@@ -72,31 +94,48 @@ def _silence(module: torch.nn.Module, all_parts: bool) -> None:
             part.running_var = like.new_ones(part.num_features)
 
 
-def _compare(batch: Any, samples: int, loss_of: Loss, tolerance: float) -> list[float] | None:
-    """The loss of the whole and that of the halves, if they differ."""
+def _compare(batch: Any, samples: int, loss_of: Loss, tolerance: float) -> str | None:
+    """How the whole and its halves differ, if they do."""
 
-    def of_whole(draw: int) -> float:
+    def of_whole(draw: int) -> Measured:
         reseed(stream_for("whole", draw))
-        return loss_of(fresh(batch), samples)[0]
+        return loss_of(fresh(batch), samples)
 
-    def of_halves(draw: int) -> float:
+    def of_halves(draw: int) -> tuple[Measured, float]:
+        """With the size of their gradients, which may cancel."""
         reseed(stream_for("halves", draw))
         halves = slice(0, samples // 2), slice(samples // 2, samples)
         parts = [loss_of(fresh(_rows(batch, samples, h)), h.stop - h.start) for h in halves]
-        return sum(loss * weight for loss, weight in parts if weight) / sum(w for _, w in parts)
+        parts = [each for each in parts if each.weight]
+        weight = sum(each.weight for each in parts)
+        loss = sum(each.loss * each.weight for each in parts) / weight
+        terms = torch.stack([each.gradient * (each.weight / weight) for each in parts])
+        return Measured(loss, weight, terms.sum(0)), float(terms.norm(dim=1).sum())
 
-    def agree(whole: float, halves: float, noise: float = 0) -> bool:
-        return abs(whole - halves) <= tolerance * max(abs(whole), 0.01) + noise
+    def differ(whole: float, halves: float, noise: float = 0) -> str | None:
+        if abs(whole - halves) <= tolerance * max(abs(whole), 0.01) + noise:
+            return None
+        return f"a shard's loss is {whole:.6g}, but its two halves give {halves:.6g}"
 
     whole = of_whole(0)
-    if not math.isfinite(whole) or agree(whole, halves := of_halves(0)):
+    if not math.isfinite(whole.loss):
         return None
-    if not math.isfinite(halves) or of_whole(1) == whole:
-        return [whole, halves]
-    drawn = [[each(draw) for draw in range(_DRAWS)] for each in (of_whole, of_halves)]
-    whole, halves = map(statistics.fmean, drawn)
+    halves, size = of_halves(0)
+    found = differ(whole.loss, halves.loss)
+    distance = float((whole.gradient - halves.gradient).norm())
+    if not found and distance > _GRADIENT_TOLERANCE * size + 1e-6:
+        found = "a shard's gradient is not that of its two halves"
+    if not found or not math.isfinite(halves.loss):
+        return found
+    again = of_whole(1)
+    if again.loss == whole.loss and again.gradient.equal(whole.gradient):
+        return found
+    drawn = [
+        [of_whole(draw).loss for draw in range(_DRAWS)],
+        [of_halves(draw)[0].loss for draw in range(_DRAWS)],
+    ]
     noise = _DEVIATIONS * math.sqrt(sum(map(statistics.variance, drawn)) / _DRAWS)
-    return None if agree(whole, halves, noise) else [whole, halves]
+    return differ(statistics.fmean(drawn[0]), statistics.fmean(drawn[1]), noise)
 
 
 class HalvesCheck:
@@ -109,15 +148,16 @@ class HalvesCheck:
         if len(self._shards) < _MOST_SHARDS:
             self._shards.append((fresh(batch), samples))
 
-    def run(self, module: torch.nn.Module, loss_of: Loss, tolerance: float) -> None:
-        """All ranks call this together. It compiles nothing, which could change later kernels."""
+    def run(self, modules: list[torch.nn.Module], loss_of: Loss, tolerance: float) -> None:
+        """All ranks call this together, with the model and then any module that is its loss. It
+        compiles nothing, which could change later kernels."""
         with generators_preserved(), torch.compiler.set_stance("force_eager"):
-            own = self._first_difference(module, loss_of, tolerance)
-        found = next(filter(None, _core.gather(own or [])), None)
+            own = self._first_difference(modules, loss_of, tolerance)
+        found = next(filter(None, _core.gather(own or "")), None)
         if found and _core.world.rank == 0:
             _core.warn(
-                f"a shard's loss is {found[0]:.6g}, but its two halves give {found[1]:.6g}. So the "
-                "gradient will not be the whole batch's. If the loss is a mean over something "
+                f"{found}. So the gradient will not be the whole batch's. "
+                "If the loss is a mean over something "
                 'other than samples, such as tokens, give their number as its `weight`: {"loss": '
                 'loss, "weight": mask.sum()}. If it is a sum, make it a mean. If it uses other '
                 "samples of the whole batch, as in-batch negatives do, set shards=1, or use "
@@ -125,13 +165,13 @@ class HalvesCheck:
             )
 
     def _first_difference(
-        self, module: torch.nn.Module, loss_of: Loss, tolerance: float
-    ) -> list[float] | None:
+        self, modules: list[torch.nn.Module], loss_of: Loss, tolerance: float
+    ) -> str | None:
         for place, (batch, samples) in enumerate(self._shards):
             for all_parts in (True, False):
                 # A model need not take halves, nor give its loss with all its parts in eval().
-                with suppress(Exception), _attributes_preserved(module):
-                    _silence(module, all_parts)
+                with suppress(Exception), _attributes_preserved(modules):
+                    _silence(modules[0], all_parts)
                     whole = batch if samples > 1 else self._with_neighbour(place)
                     if found := _compare(whole, max(samples, 2), loss_of, tolerance):
                         return found

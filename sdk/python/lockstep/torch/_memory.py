@@ -5,8 +5,8 @@ from collections import Counter
 import torch
 
 from lockstep._errors import wrong_argument
+from lockstep._torch_tensors import check_dense, checksum, is_aligned, lend, share
 from lockstep.torch._buffers import Buffers, check_like
-from lockstep.torch._exchange import check_dense, checksum, is_aligned, lend, share
 
 
 class ModuleMemory:

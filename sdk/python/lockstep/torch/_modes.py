@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
+from lockstep import _core
 from lockstep._errors import wrong_setting
 
 
@@ -18,13 +19,19 @@ def _has_arrived_in_eval(part: nn.Module, is_loaded: bool) -> bool:
     return any(each.training for each in part.modules())
 
 
-def turn_training_on(module: nn.Module) -> bool:
+def _is_frozen(part: nn.Module) -> bool:
+    flags = [each.requires_grad for each in part.parameters()]
+    return bool(flags) and not any(flags) and not any(each.training for each in part.modules())
+
+
+def turn_training_on(module: nn.Module) -> None:
     """from_pretrained gives a model in eval(), and a new head or adapter is in train(). A part is
     taken as frozen on purpose if it is all in eval() within a whole that is not, unless it is a
-    loaded model with something to train. Returns whether any mode has changed."""
+    loaded model with something to train."""
     before = [part.training for part in module.modules()]
     if not any(before):
         module.train()
+    has_adapters = any(hasattr(part, "peft_config") for part in module.modules())
 
     def visit(part: nn.Module, is_within_loaded: bool) -> None:
         is_loaded = hasattr(type(part), "from_pretrained") and hasattr(part, "config")
@@ -34,8 +41,10 @@ def turn_training_on(module: nn.Module) -> bool:
             for child in part.children():
                 visit(child, is_within_loaded or counts)
             return
+        # A backbone beside a head. With adapters, it is PEFT that has frozen it.
+        kept = [each for each in part.children() if not has_adapters and _is_frozen(each)]
         # Outside a loaded model, whoever left a batch norm in eval() wants its statistics kept.
-        kept = [
+        kept += [
             each
             for each in part.modules()
             if not is_loaded and not each.training and getattr(each, "track_running_stats", False)
@@ -45,7 +54,8 @@ def turn_training_on(module: nn.Module) -> bool:
             each.eval()
 
     visit(module, False)
-    return before != [part.training for part in module.modules()]
+    if before != [part.training for part in module.modules()] and _core.world.rank == 0:
+        _core.log("the model has come in eval(), and is now in train()")
 
 
 def check_batch_norms(module: nn.Module, shards: int) -> None:

@@ -7,11 +7,12 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-from lockstep import _core
+from lockstep import _core, _torch_tensors
+from lockstep._agreement import digest_of
 from lockstep._data import is_loader
 from lockstep._errors import wrong_argument, wrong_setting
 from lockstep._states import decode, encode
-from lockstep.torch import _exchange, _modes
+from lockstep.torch import _modes
 from lockstep.torch._names import Rename, names_in, renaming
 from lockstep.torch._objects import flatten, unflatten
 from lockstep.torch._state_dicts import load_optimizer, load_other, parameters_of
@@ -118,7 +119,7 @@ class Prepared:
 
     def set_up(self, device: torch.device) -> None:
         for module in self.modules:
-            _exchange.check_dense(module)
+            _torch_tensors.check_dense(module)
             _modes.quieten_wrappers(module)
         for name, each in self.parameters().items():
             if each.device != device and (each.device.type != "cpu" or name in self._loose()):
@@ -127,13 +128,21 @@ class Prepared:
                     f"{_core.env.backend}. LOCKSTEP_BACKEND chooses that, and prepare moves the "
                     "modules from the CPU."
                 )
-            if each.requires_grad and not _exchange.is_aligned(each):
+            if each.requires_grad and not _torch_tensors.is_aligned(each):
                 each.data = each.data.clone()
         for module in self.modules:
             module.to(device)
-        has_changed = [_modes.turn_training_on(module) for module in self.trained_modules()]
-        if any(has_changed) and _core.world.rank == 0:
-            _core.log("the model has come in eval(), and is now in train()")
+            for each in module.buffers():
+                if 0 in each.stride():  # Nothing can be copied into one that is expanded.
+                    each.data = each.data.contiguous()
+        for module in self.trained_modules():
+            _modes.turn_training_on(module)
+        loose = [each for each in self._loose().values() if isinstance(each, torch.nn.Parameter)]
+        if not self.modules and len(loose) > 1:
+            self.warn_once(
+                "prepare has got an optimiser but no module. If the parameters belong to one, "
+                "pass it too, or its buffers will be neither saved nor the same on all ranks."
+            )
 
     def take_rank_zeros_tensors(self) -> None:
         """All ranks call this together."""
@@ -141,18 +150,22 @@ class Prepared:
             return
         buffers = [each for module in self.modules for each in module.buffers()]
         for values in (*self.parameters().values(), *buffers):
-            raw = _exchange.as_bytes(values)
-            shared = [_exchange.share(raw)]
+            raw = _torch_tensors.as_bytes(values)
+            shared = [_torch_tensors.share(raw)]
             _core.world.broadcast(shared[0])
-            _exchange.lend(shared)
+            _torch_tensors.lend(shared)
             if not values.is_contiguous():
                 values.data.copy_(raw.view(values.dtype).view(values.shape))
+        for thing in self.others:  # A moving average has copied each rank's own first weights.
+            if len(set(_core.gather(digest_of(thing.state_dict())))) > 1:
+                own = encode(flatten(thing.state_dict())) if _core.world.rank == 0 else 0
+                load_other(thing, decode(_core.gather(own)[0]))
 
     def check_same_on_all_ranks(self) -> None:
         trained = self.trained(self.parameters())
         if _core.world.size == 1 or not trained:
             return
-        sums = torch.stack([_exchange.checksum(each).long() for each in trained.values()])
+        sums = torch.stack([_torch_tensors.checksum(each).long() for each in trained.values()])
         everyone = _core.gather(sums.tolist())
         for rank, theirs in enumerate(everyone):
             for name, first, other in zip(trained, everyone[0], theirs, strict=False):
@@ -269,7 +282,7 @@ class Prepared:
 
         loose, values = self._loose(), decode(saved["loose"])
         _check_fit(loose, values)
-        _exchange.copy_all(list(loose.values()), [values[name] for name in loose])
+        _torch_tensors.copy_all(list(loose.values()), [values[name] for name in loose])
         for thing, its in zip(self.others, saved["others"], strict=True):
             load_other(thing, decode(its["state"]))
         parameters = self.parameters()

@@ -14,14 +14,15 @@ from typing import Any, Literal
 import torch
 
 from lockstep import _core
+from lockstep._callbacks import progress_style
 from lockstep._core import Checkpoints, Error, Mode
-from lockstep._data import Feed
+from lockstep._data import DataLoader, Feed, Reader
 from lockstep._errors import wrong_setting
 from lockstep._seeding import generators_preserved, reseed, stream_for
 from lockstep._states import decode, encode
-from lockstep._trainer import progress_style
 from lockstep.torch._determinism import explain_kernels_at_exit, make_deterministic
 from lockstep.torch._evaluation import EvaluationLoop
+from lockstep.torch._loader import TorchReader
 from lockstep.torch._prepared import Prepared
 from lockstep.torch._step import Context, Shard, Step
 
@@ -42,6 +43,10 @@ class _Cursor:
     digest: int | None = None
     sampler: object = None  # As it was before that was planned.
 
+    @property
+    def latest_epoch(self) -> int:
+        return self.epochs - (self.steps_in_epoch == 0)
+
     def is_beyond(self, epochs: int, steps: int) -> bool:
         return self.steps > steps or self.epochs + (self.steps_in_epoch > 0) > epochs
 
@@ -54,6 +59,9 @@ def _count(name: str, value: Any, least: int) -> int:
 
 class Run:
     """What `prepare` returns. All ranks make the same calls."""
+
+    start_epoch: int
+    """Where a loop over epochs begins: at that of the checkpoint's last step, or else 0."""
 
     def __init__(
         self, prepared: Prepared, shards: int, saving: Checkpoints | None, progress: str
@@ -69,12 +77,13 @@ class Run:
         # would then matter which shards a process has had.
         torch._dynamo.config.automatic_dynamic_shapes = False
         prepared.set_up(context.batches.device)
-        self._feed = Feed(prepared.loader, context.batches, saving is not None)
+        self._feed = Feed(self._reader_of(prepared.loader), saving is not None)
         self._check_agreement()
         self._evaluated: tuple[Any, Feed] | None = None
         self._cursor = _Cursor()
+        self.start_epoch, self._has_skipped = 0, False
         self._loop: Callable[[], Generator[Step, None, None] | None] = lambda: None
-        self._store = None if saving is None else _core.CheckpointStore(context.ballot, saving)
+        self._store = None if saving is None else _core.CheckpointStore(context.control, saving)
 
         # The rest of it waits until the program has come as far, in case that does something
         # between two calls of steps().
@@ -87,10 +96,11 @@ class Run:
             if "prepared" not in saved:
                 raise wrong_setting("no loop of prepare has saved it. Use another folder.")
             _core.take_over_settings(
-                context.ballot, self._settings(), saved["job"], int(saved["seed"])
+                context.control, self._settings(), saved["job"], int(saved["seed"])
             )
             prepared.check_kinds(saved["prepared"])
             prepared.load_modules(saved["prepared"])
+            self.start_epoch = _Cursor(**decode(saved["cursor"])).latest_epoch
 
     def steps(self, epochs: int | None = None, max_steps: int | None = None) -> Iterator[Step]:
         """The steps that are still to do, up to these counts since the very start: by default one
@@ -111,10 +121,11 @@ class Run:
             cursor = _Cursor(**decode(saved["cursor"]))
             if cursor.is_beyond(epochs, most):
                 _log(f"no steps to do: {path} is beyond the end that was asked for")
+                self._has_skipped = True
                 return iter(())
             with _resuming_from(path), generators_preserved():
                 self._restore(saved, cursor)
-            self._newest = None
+            self._newest, self._has_skipped = None, False
             _log(f"resuming from {path}")
         loop = self._go(epochs, most)
         self._loop = weakref.ref(loop)
@@ -123,10 +134,21 @@ class Run:
     def evaluate(self, loader: Any) -> EvaluationLoop:
         """A loop over this loader's shards. It leaves no trace in the training."""
         self._context.check_outside_shard("run.evaluate")
-        self._context.ballot.meet("run.evaluate")
+        self._context.control.enter_collective("run.evaluate")
+        if self._has_skipped:
+            self._prepared.warn_once(
+                "this evaluates the checkpoint's weights, which are later than the steps that were "
+                "asked for. Begin a loop over epochs at run.start_epoch."
+            )
         if self._evaluated is None or self._evaluated[0] is not loader:
-            self._evaluated = loader, Feed(loader, self._context.batches)
+            self._evaluated = loader, Feed(self._reader_of(loader))
         return EvaluationLoop(self._context, self._evaluated[1])
+
+    def _reader_of(self, data: Any) -> Reader:
+        batches = self._context.batches
+        if isinstance(data, torch.utils.data.DataLoader):
+            return TorchReader(data, batches)
+        return Reader(data if isinstance(data, DataLoader) else DataLoader(data), batches)
 
     def _settings(self) -> dict[str, int]:
         loader = self._feed.reader.loader
@@ -154,7 +176,7 @@ class Run:
         self._prepared.load(saved["prepared"])
         self._cursor = cursor
         self._feed.order.load(saved["sampler"])
-        latest = cursor.epochs - (cursor.steps_in_epoch == 0)
+        latest = cursor.latest_epoch
         self._feed.reader.set_epoch(latest)
         self._feed.reader.load(saved["dataset"])
         if self._plan_again(latest, 0).digest != cursor.digest:
@@ -165,7 +187,7 @@ class Run:
     def _plan(self, number: int, most: int) -> _core.Epoch:
         context, first = self._context, self._cursor.steps_in_epoch
         return _core.Epoch(
-            context.ballot, self._feed.native, number, context.shards, Mode.train, first, most
+            context.control, self._feed.native, number, context.shards, Mode.train, first, most
         )
 
     def _plan_again(self, number: int, most: int) -> _core.Epoch:
@@ -177,28 +199,28 @@ class Run:
         order.load(now)
         return epoch
 
-    def _open_epoch(self, most_steps: int) -> _core.Epoch:
+    def _open_epoch(self, max_steps: int) -> _core.Epoch:
         cursor = self._cursor
         if cursor.steps_in_epoch > 0:
-            return self._plan_again(cursor.epochs, most_steps - cursor.steps)
+            return self._plan_again(cursor.epochs, max_steps - cursor.steps)
         self._feed.reader.set_epoch(cursor.epochs)
         cursor.sampler, cursor.totals, cursor.seconds = self._feed.order.save(), None, 0
-        epoch = self._plan(cursor.epochs, most_steps - cursor.steps)
+        epoch = self._plan(cursor.epochs, max_steps - cursor.steps)
         cursor.steps_per_epoch, cursor.digest = epoch.batches, epoch.digest
         return epoch
 
-    def _go(self, epochs: int, most_steps: int) -> Generator[Step, None, None]:
+    def _go(self, epochs: int, max_steps: int) -> Generator[Step, None, None]:
         cursor, first = self._cursor, self._cursor.steps
         shows = _core.world.rank == 0 and self._style is not _core.ProgressStyle.none
         display = _core.ProgressDisplay(self._style, epochs) if shows else None
 
         def is_over() -> bool:
-            return cursor.steps >= most_steps or cursor.epochs >= epochs
+            return cursor.steps >= max_steps or cursor.epochs >= epochs
 
         watch = self._prepared.watching_optimizers() if self._store else nullcontext()
         with self._heeding_signals(), watch, generators_preserved(), closing(self._feed.reader):
             while not is_over():
-                began, epoch = time.monotonic(), self._open_epoch(most_steps)
+                began, epoch = time.monotonic(), self._open_epoch(max_steps)
                 while batch := epoch.next():
                     step = self._step_of(*batch)
                     reseed(stream_for("step", step.number))
@@ -213,7 +235,7 @@ class Run:
                     self._count_in(step, time.monotonic() - began)
                     began = time.monotonic()
                     if display:
-                        planned = min(most_steps, epochs * cursor.steps_per_epoch)
+                        planned = min(max_steps, epochs * cursor.steps_per_epoch)
                         self._show(display, step, first, planned, stops or is_over())
                     self._close_step(step, stops, is_over())
 
@@ -257,7 +279,7 @@ class Run:
         if (is_due or stops or is_over) and _core.world.rank == 0:
             self._save(self._store)
         if stops or is_over:
-            self._context.ballot.poll([0])  # No rank may end the job while rank 0 is saving.
+            self._context.control.poll([0])  # No rank may end the job while rank 0 is saving.
         if stops and not is_over:
             message = (
                 f"stopped on request after step {cursor.steps}. The same job goes on from there"

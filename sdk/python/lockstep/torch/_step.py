@@ -9,9 +9,10 @@ import torch
 from lockstep import _core
 from lockstep._errors import wrong_argument
 from lockstep._seeding import generators_preserved, reseed, stream_for
+from lockstep._torch_tensors import is_on_host
+from lockstep.torch._batches import TorchBatches, fresh
 from lockstep.torch._buffers import Buffers
 from lockstep.torch._determinism import begin_shard
-from lockstep.torch._exchange import TorchBatches, fresh, is_on_host
 from lockstep.torch._gathering import gather_in_order
 from lockstep.torch._gradients import GradientSum, GradientSums, weight_from
 from lockstep.torch._modes import check_batch_norms
@@ -32,7 +33,7 @@ class Context:
         self.prepared = prepared
         self.shards = shards
         self.batches = TorchBatches()
-        self.ballot = _core.Ballot()
+        self.control = _core.ControlChannel()
         self.buffers = Buffers()
         self.sums = GradientSums(shards)
         self.weight_check = MissingWeightCheck()
@@ -58,7 +59,7 @@ class _Pass:
         self._context = context
         self._parameters = context.prepared.parameters()
         self.sum: GradientSum = context.sums.of(
-            context.ballot, context.prepared.trained(self._parameters)
+            context.control, context.prepared.trained(self._parameters)
         )
         self.sum.begin(last_shard)
         self.divisor = self.sum.engine.divisor(samples)
@@ -73,11 +74,17 @@ class _Pass:
 
     def check_untouched(self) -> None:
         for name, now, before in zip(self._parameters, self._look(), self._before, strict=True):
+            if now[0] != before[0]:
+                raise wrong_argument(
+                    f'the parameter "{name}" has changed inside `for batch in step`. '
+                    "optimizer.step() comes after that loop, and no forward pass may change a "
+                    "parameter, as Embedding does with max_norm."
+                )
             if now != before:
                 raise wrong_argument(
-                    f'{"the" if now[0] != before[0] else "the gradient of the"} parameter "{name}" '
-                    "has changed inside `for batch in step`. There, call step.backward(loss) and "
-                    "not loss.backward(). optimizer.step() and zero_grad() come after that loop."
+                    f'the gradient of the parameter "{name}" has changed inside `for batch in '
+                    "step`. There, call step.backward(loss) and not loss.backward(). zero_grad() "
+                    "comes after that loop."
                 )
 
     def add(self, shard: Shard, losses: torch.Tensor, weight: Any) -> None:
@@ -168,7 +175,11 @@ class Step:
             )
         if weight is not None:
             weight = weight_from(weight)
-        elif not self._first_rows and (is_on_host(loss) or self.number == 0):
+        elif (
+            self._context.shards > 1
+            and not self._first_rows
+            and (is_on_host(loss) or self.number == 0)
+        ):
             self._context.weight_check.look_at(loss, shard.samples, self.number, self._repetitions)
         if not loss.requires_grad and weight != 0:
             raise wrong_argument("the loss depends on no parameter that requires a gradient")
@@ -187,7 +198,7 @@ class Step:
         sample, or a tuple or dict of those. All ranks get the whole batch's, without gradients."""
         items = items if isinstance(items, torch.Tensor) else list(items)  # It may go through.
         self._context.check_outside_shard("step.gather")
-        self._context.ballot.meet("step.gather")
+        self._context.control.enter_collective("step.gather")
         shards, whole = gather_in_order([shard[:2] for shard in self._shards], items)
         first = 0
         for number, samples in shards:
@@ -243,7 +254,7 @@ class Step:
         context, engine = self._context, current.sum.engine
         has_sum = expects_sum
         if not expects_sum:
-            votes = context.ballot.poll([int(bool(current.added)), int(context.wants_to_stop())])
+            votes = context.control.poll([int(bool(current.added)), int(context.wants_to_stop())])
             has_sum, self._stops = map(bool, votes)
         if has_sum:
             if len(current.added) < len(self._shards):
@@ -272,7 +283,7 @@ class Step:
                 "a zip, put the step first."
             )
             if _core.world.size > 1:
-                self._context.ballot.abort(message)
+                self._context.control.abort(message)
             raise wrong_argument(message)
 
     def _end(self) -> bool:
@@ -280,5 +291,5 @@ class Step:
         self._is_over = True
         self._leave_loop()
         if self._stops is None:
-            return bool(self._context.ballot.poll([int(self._context.wants_to_stop())])[0])
+            return bool(self._context.control.poll([int(self._context.wants_to_stop())])[0])
         return self._stops

@@ -1,5 +1,6 @@
 """Finds out how many things a loss is a mean over."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,7 +10,8 @@ from torch.overrides import TorchFunctionMode
 
 from lockstep import _core
 
-_MEAN = 1  # As autograd saves a reduction.
+_MEAN, _SUM = 1, 2  # As autograd saves a reduction.
+_ELEMENTWISE_LOSSES = ("MseLoss", "SmoothL1Loss", "HuberLoss", "BinaryCrossEntropy", "SoftMargin")
 _ARITHMETIC = ("AddBack", "SubBack", "MulBack", "DivBack", "NegBack", "ToCopyBack")
 
 
@@ -66,9 +68,13 @@ def _denominators(loss: torch.Tensor) -> Iterator[tuple[str, float]]:
     """Of the means among the last few operations that have made the loss."""
     nodes: list[Any] = [loss.grad_fn]
     for node in nodes:
-        kind, found = type(node).__name__, None
+        kind = type(node).__name__
+        found: torch.Tensor | int | None = None
         if kind.startswith("NllLoss") and node._saved_reduction == _MEAN:
             found = _saved(node, "total_weight")
+        elif kind.startswith(_ELEMENTWISE_LOSSES) and node._saved_reduction == _MEAN:
+            earlier, output = node.next_functions[0]
+            found = math.prod(earlier._input_metadata[output].shape) if earlier else None
         elif kind == "MeanBackward0":
             found = node._saved_self_sym_numel
         elif kind == "DivBackward0":
@@ -77,6 +83,13 @@ def _denominators(loss: torch.Tensor) -> Iterator[tuple[str, float]]:
             yield kind, float(found)
         if kind.startswith(_ARITHMETIC) and len(nodes) < 16:
             nodes += [earlier for earlier, _ in node.next_functions]
+
+
+def _has_sum(node: Any, depth: int = 4) -> bool:
+    """Whether a loss with reduction="sum" is a term, with no factor that could make it a mean."""
+    if depth > 0 and type(node).__name__.startswith(("AddBack", "SubBack", "ToCopyBack")):
+        return any(_has_sum(earlier, depth - 1) for earlier, _ in node.next_functions)
+    return getattr(node, "_saved_reduction", None) == _SUM
 
 
 class MissingWeightCheck:
@@ -93,6 +106,12 @@ class MissingWeightCheck:
     def look_at(self, loss: torch.Tensor, samples: int, step: int, repetition: int) -> None:
         if self._has_warned or loss.ndim > 0:
             return
+        if _has_sum(loss.grad_fn):
+            self._has_warned = True
+            return _core.warn(
+                "the loss is a sum, but step.backward got no weight and takes it as a mean. So the "
+                "gradient is not the whole batch's. Divide it by the shard's number of samples."
+            )
         for place, (kind, count) in enumerate(_denominators(loss)):
             key = repetition, place, kind
             then, earlier, earlier_samples = self._first.setdefault(key, (step, count, samples))

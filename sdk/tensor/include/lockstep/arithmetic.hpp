@@ -1,4 +1,6 @@
 // Arithmetic on tensors. Every call checks its arguments, submits one instruction, and returns.
+//
+// Thread safety: any thread may call these. A wrong call throws, and submits nothing.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,6 @@
 // The user's own CUDA code and streams, on the cuda backend. detail/native.hpp has the calls.
+//
+// Thread safety: as for the Runtime that a call is given.
 #pragma once
 
 #include <cuda_runtime_api.h>

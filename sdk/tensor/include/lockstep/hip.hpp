@@ -1,4 +1,6 @@
 // The user's own HIP code and streams, on the hip backend. detail/native.hpp has the calls.
+//
+// Thread safety: as for the Runtime that a call is given.
 #pragma once
 
 #include <hip/hip_runtime_api.h>

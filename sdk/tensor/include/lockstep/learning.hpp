@@ -1,4 +1,7 @@
 // The operations of neural networks and their optimisers, in f32. Those marked so take f64 too.
+//
+// Thread safety: any thread may call these, but a RandomStream serves one thread at a time. A wrong
+// call throws, and submits nothing.
 #pragma once
 
 #include <cstdint>
@@ -26,7 +29,10 @@ Tensor softmax_cross_entropy_backward(const Tensor& logits, const Tensor& labels
 Tensor dropout(const Tensor& x, double probability, RandomStream& random, Into y = {});
 
 struct SgdOptions {
-  double rate = 0.01;
+  union {
+    double lr = 0.01;
+    double rate;  // The same, by another name.
+  };
   double momentum = 0;
   double weight_decay = 0;
 };
@@ -36,10 +42,16 @@ void sgd_step(const Tensor& weight, const Tensor& velocity, const Tensor& gradie
               const SgdOptions& options);
 
 struct AdamWOptions {
-  double rate = 1e-3;
+  union {
+    double lr = 1e-3;
+    double rate;  // The same, by another name.
+  };
   double beta1 = 0.9;
   double beta2 = 0.999;
-  double epsilon = 1e-8;
+  union {
+    double eps = 1e-8;
+    double epsilon;  // The same, by another name.
+  };
   double weight_decay = 0.01;
 };
 

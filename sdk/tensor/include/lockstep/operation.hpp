@@ -1,4 +1,6 @@
 // Calls a backend's operation by name, such as one that only its plugin has.
+//
+// Thread safety: an Operation does not change, so threads may share it.
 #pragma once
 
 #include <concepts>

@@ -1,4 +1,7 @@
 // The sizes of a tensor.
+//
+// Thread safety: as for std::vector. Threads may share const calls; a change needs the object
+// alone.
 #pragma once
 
 #include <array>

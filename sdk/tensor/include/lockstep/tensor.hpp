@@ -1,4 +1,7 @@
 // Dense, row-major arrays on an Env's device.
+//
+// Thread safety: as for std::shared_ptr. Threads may share const calls; assigning needs the object
+// alone. Instructions on the same elements run in the order in which they were submitted.
 #pragma once
 
 #include <cstddef>

@@ -1,4 +1,6 @@
 // Takes a dataset through its epochs, in batches that are cut into shards.
+//
+// Thread safety: an Epoch serves one thread at a time, and so do the loaders that share a sampler.
 #pragma once
 
 #include <cstdint>
@@ -24,12 +26,15 @@ namespace detail {
 inline constexpr std::int64_t kNoLimit = std::numeric_limits<std::int64_t>::max();
 
 struct LoaderOptions {
-  std::int64_t batch = 128;            // Samples in a step, over all ranks.
+  union {
+    std::int64_t batch_size = 128;  // Samples in a step, over all ranks.
+    std::int64_t batch;             // The same, by another name.
+  };
   bool drop_last = false;              // In training, leaves out a last batch that is short.
   int prefetch = 2;                    // Batches that are fetched ahead, on a thread of their own.
   std::shared_ptr<Sampler> sampler{};  // By default random in training, and else sequential.
 
-  // In place of batch, drop_last and sampler.
+  // In place of batch_size, drop_last and sampler.
   std::shared_ptr<BatchSampler> batch_sampler{};
 };
 
@@ -72,7 +77,10 @@ struct EpochOptions {
   int shards = 4;
   Mode mode = Mode::train;
   std::int64_t first_batch = 0;
-  std::int64_t most_batches = kNoLimit;  // From there on.
+  union {
+    std::int64_t max_batches = kNoLimit;  // From there on.
+    std::int64_t most_batches;            // The same, by another name.
+  };
 };
 
 // One pass over a loader. All ranks make it together.

@@ -1,4 +1,7 @@
 // Measures a model on a dataset, or gathers its predictions.
+//
+// Thread safety: one call at a time for a communicator. It calls the model and the metrics on the
+// caller's thread.
 #pragma once
 
 #include <memory>
@@ -28,7 +31,10 @@ struct Evaluator {
 struct EvaluationOptions {
   int shards = 4;
   Type precision = Type::f32;
-  std::int64_t most_batches = kNoLimit;
+  union {
+    std::int64_t max_batches = kNoLimit;
+    std::int64_t most_batches;  // The same, by another name.
+  };
 };
 
 // All ranks call this together, and get the same result. Each sample counts exactly once.

@@ -1,4 +1,7 @@
 // Dynamic loss scaling, which keeps small gradients from vanishing in f16.
+//
+// Thread safety: as for std::vector. Threads may share const calls; a change needs the object
+// alone.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,7 @@
 // The parts that a network is built from.
+//
+// Thread safety: threads may share a layer, each with its own Pass and Gradients. Sequential::add
+// needs it alone.
 #pragma once
 
 #include <any>

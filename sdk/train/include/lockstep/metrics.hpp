@@ -1,4 +1,6 @@
 // What an evaluation measures.
+//
+// Thread safety: a metric is called by one thread at a time: the one that evaluates.
 #pragma once
 
 #include <cstdint>

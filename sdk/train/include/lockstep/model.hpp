@@ -1,4 +1,6 @@
 // What the trainer needs of a model.
+//
+// Thread safety: a model is called by one thread at a time: the one that trains or evaluates.
 #pragma once
 
 #include <any>

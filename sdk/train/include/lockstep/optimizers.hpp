@@ -1,4 +1,6 @@
 // How gradients change parameters.
+//
+// Thread safety: an optimiser serves one thread at a time.
 #pragma once
 
 #include <optional>
@@ -15,6 +17,11 @@ class Optimizer {
  public:
   virtual ~Optimizer() = default;
 
+  // The learning rate. Setting one that is negative or not finite throws.
+  [[nodiscard]] double lr() const noexcept { return rate_; }
+  void set_lr(double lr) { set_rate(lr); }
+
+  // The same, by other names.
   [[nodiscard]] double rate() const noexcept { return rate_; }
   void set_rate(double rate);
 
@@ -49,7 +56,7 @@ class Optimizer {
 class Sgd final : public Optimizer {
  public:
   explicit Sgd(const SgdOptions& options, std::optional<Parameters> parameters = {})
-      : Optimizer("sgd", options.rate, std::move(parameters)), options_(options) {}
+      : Optimizer("sgd", options.lr, std::move(parameters)), options_(options) {}
 
  private:
   void update(const std::string& name, const Tensor& parameter, const Tensor& gradient,
@@ -61,7 +68,7 @@ class Sgd final : public Optimizer {
 class AdamW final : public Optimizer {
  public:
   explicit AdamW(const AdamWOptions& options, std::optional<Parameters> parameters = {})
-      : Optimizer("adamw", options.rate, std::move(parameters)), options_(options) {}
+      : Optimizer("adamw", options.lr, std::move(parameters)), options_(options) {}
 
  private:
   void update(const std::string& name, const Tensor& parameter, const Tensor& gradient,

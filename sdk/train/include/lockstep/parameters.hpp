@@ -1,4 +1,6 @@
 // What a model learns, and the gradients that one shard gives for it.
+//
+// Thread safety: Parameters are a std::map. Gradients serve one thread at a time.
 #pragma once
 
 #include <functional>

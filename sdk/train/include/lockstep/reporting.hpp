@@ -1,4 +1,6 @@
 // Callbacks that tell how training goes. Only rank 0 writes.
+//
+// Thread safety: each callback serves one trainer, on the thread of its fit.
 #pragma once
 
 #include <chrono>

@@ -1,4 +1,6 @@
 // The order in which an epoch takes its samples.
+//
+// Thread safety: a sampler is called by one thread at a time: the one that makes the Epoch.
 #pragma once
 
 #include <cstdint>

@@ -17,7 +17,7 @@ namespace detail {
 class Training;
 
 // Begins a call that all ranks must make together, and names it if they do not.
-void meet(Trainer& trainer, std::string_view call);
+void enter_collective(Trainer& trainer, std::string_view call);
 }  // namespace detail
 
 // What rank 0 writes to standard output. `automatic` is a bar on a terminal, and else a log.
@@ -36,9 +36,12 @@ struct CheckpointOptions {
 
 struct TrainOptions {
   std::int64_t epochs = 1;
-  std::int64_t most_steps = kNoLimit;  // A step is one global batch.
-  int shards = 4;                      // The most ranks that the job may ever have.
-  std::int64_t accumulate = 1;         // Steps for each update by the optimisers.
+  union {
+    std::int64_t max_steps = kNoLimit;  // A step is one global batch.
+    std::int64_t most_steps;            // The same, by another name.
+  };
+  int shards = 4;               // The most ranks that the job may ever have.
+  std::int64_t accumulate = 1;  // Steps for each update by the optimisers.
 
   Type precision = Type::f32;             // Or f16 or bf16, for the inputs of each matmul.
   std::optional<ScalerOptions> scaler{};  // By default, it is enabled for f16 alone.
@@ -133,7 +136,7 @@ class Trainer {
   void load_model(const Parameters& values);
 
  private:
-  friend void detail::meet(Trainer& trainer, std::string_view call);
+  friend void detail::enter_collective(Trainer& trainer, std::string_view call);
 
   std::unique_ptr<detail::Training> training_;
 };

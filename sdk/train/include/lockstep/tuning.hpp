@@ -1,4 +1,6 @@
 // Callbacks that shape the optimisers' steps.
+//
+// Thread safety: each callback serves one trainer, on the thread of its fit.
 #pragma once
 
 #include <lockstep/callback.hpp>

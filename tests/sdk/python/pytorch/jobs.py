@@ -74,7 +74,7 @@ def first_step(model, loader, **options):
     """The trainer's gradient and state, at a rate of 0."""
     module, seen = getattr(model, "module", model), []
     optimizer = torch.optim.SGD(module.parameters(), 0)
-    trainer = ls.Trainer(model, optimizer, loader, progress="none", most_steps=1, **options)
+    trainer = ls.Trainer(model, optimizer, loader, progress="none", max_steps=1, **options)
     trainer.on("before_optimizers_step", lambda _: seen.append(gradient_of(module)))
     state = trainer.fit()
     return seen[0], state

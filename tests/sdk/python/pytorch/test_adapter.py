@@ -133,7 +133,7 @@ def test_a_parameter_with_no_gradient_on_any_shard_keeps_none(run):
         loader = torch.utils.data.DataLoader(range(8), 2)
         trainer = ls.Trainer(
             module, torch.optim.AdamW(module.parameters()), loader,
-            shards=2, accumulate=2, most_steps=int(sys.argv[1]), checkpoints="saved",
+            shards=2, accumulate=2, max_steps=int(sys.argv[1]), checkpoints="saved",
             progress="none")
         @trainer.on("before_optimizers_step")
         def look(trainer):

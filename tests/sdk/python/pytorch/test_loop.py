@@ -280,6 +280,18 @@ def test_a_break_and_a_look_at_a_batch_leave_the_run_whole():
     assert_identical(train(True), train(False))
 
 
+def test_buffers_may_be_expanded_and_first_be_used_in_inference_mode():
+    model, loader = network(nn.BatchNorm1d(8)), data.DataLoader(points(), 8)
+    model.register_buffer("wide", torch.ones(4).expand(4, 4))
+    run = prepare(model, loader)
+    with torch.inference_mode():
+        assert sum(len(model(x)) for x, _ in run.evaluate(loader)) == len(loader.dataset)
+    for step in run.steps():
+        for x, y in step:
+            step.backward(cross_entropy(model(x), y))
+    assert model[1].num_batches_tracked == len(loader)
+
+
 def test_narrow_gradients_are_summed_in_f32_and_rounded_once():
     x = (torch.rand(96, 64, generator=torch.manual_seed(0)) + 0.5).bfloat16()
     model = nn.Linear(64, 1, bias=False).bfloat16()
@@ -332,7 +344,7 @@ def leaving(step, loss, optimizer):
         (twice, "called twice"),
         (without_step, r"not loss.backward\(\)"),
         (stepping_inside, 'the parameter "0.weight" has changed'),
-        (zeroing_inside, r"zero_grad\(\) come after"),
+        (zeroing_inside, r"zero_grad\(\) comes after"),
         (leaving, "put the step first"),
         (lambda step, loss, _: [step.backward(loss(b)) for b in list(step)], "must be inside"),
         (lambda step, loss, _: [step.backward(loss(b), -1) for b in step], "weight is -1"),
@@ -385,6 +397,17 @@ class NeverTheSame(Drawn):
         return torch.rand(1, generator=(own := torch.Generator(), own.seed())[0])
 
 
+class Average:
+    def __init__(self, values):
+        self.values = values
+
+    def state_dict(self):
+        return {"values": self.values}
+
+    def load_state_dict(self, state):
+        self.values = state["values"]
+
+
 def with_other_data():
     rank, verdicts = ls.world.rank, []
     one_differs = torch.zeros(500, 2).index_fill_(0, torch.tensor([321]), rank)
@@ -404,6 +427,9 @@ def with_other_data():
             verdicts.append("ranks 0 and 1 have different samples" in str(error))
 
     model, loader = network(), data.DataLoader(points(), 8)
+    average = Average(torch.ones(3) + rank)
+    prepare(model, loader, average)
+    assert average.values.tolist() == [1, 1, 1]
     with pytest.raises(ls.Error, match='different values of "0.bias"'):
         for _ in prepare(model, loader).steps():
             model[0].bias.data += rank

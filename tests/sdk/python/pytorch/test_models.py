@@ -132,9 +132,18 @@ def with_part_in_eval():
     return model
 
 
+def with_frozen_backbone():
+    config = transformers.GPT2Config(vocab_size=20, n_embd=8, n_layer=1, n_head=2)
+    model = transformers.GPT2ForSequenceClassification(config).eval()
+    model.transformer.requires_grad_(False)
+    model.score.train()
+    return model
+
+
 @pytest.mark.parametrize(
     ("make", "off"),
     [
+        (with_frozen_backbone, 4),
         (loaded, 0),
         (with_new_head, 0),
         (

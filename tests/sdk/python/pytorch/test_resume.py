@@ -371,6 +371,32 @@ def test_another_job_is_refused_by_name(change, words, tmp_path):
         by_loop(job, tmp_path, None)
 
 
+def test_early_stopping_between_epochs_resumes_from_the_start_epoch(tmp_path, capfd):
+    def train(folder, fatal_step, first=None):
+        model, losses = network(), nn.Module()
+        losses.register_buffer("seen", torch.zeros(4))
+        optimizer, loader = torch.optim.SGD(model.parameters(), 0.1), data.DataLoader(points(), 9)
+        run = prepare(model, optimizer, losses, loader, checkpoints=folder)
+        for epoch in range(run.start_epoch if first is None else first, 4):
+            for step in run.steps(epoch + 1):
+                interrupt(step.number == fatal_step)
+                for x, y in step:
+                    step.backward(cross_entropy(model(x), y))
+                optimizer.step()
+            evaluation = run.evaluate(loader)
+            for x, y in evaluation:
+                evaluation.record(loss=cross_entropy(model(x), y))
+            losses.seen[epoch] += evaluation.metrics["loss"]
+        return losses.seen
+
+    with pytest.raises(Interrupted):
+        train(tmp_path / "parts", 7)
+    assert_identical(train(tmp_path / "parts", None), train(tmp_path / "whole", None))
+    assert "start_epoch" not in capfd.readouterr().err
+    train(tmp_path / "parts", None, first=0)
+    assert capfd.readouterr().err.count("run.start_epoch") == 1
+
+
 def test_a_trainer_and_a_loop_refuse_each_others_folders(tmp_path):
     for first, second in ((by_loop, by_trainer), (by_trainer, by_loop)):
         with pytest.raises(ls.Error, match="has saved it. Use another folder"):

@@ -169,13 +169,14 @@ def test_a_transformers_model_with_labels_needs_no_weight(make, capfd):
 class Own(nn.Module):
     def __init__(self, loss):
         super().__init__()
-        self.loss, self.calls, self.seen = loss, 0, []
+        self.loss, self.calls, self.seen, self.total = loss, 0, [], torch.zeros(())
         self.body = network(
             nn.BatchNorm1d(8), nn.Dropout(), nn.BatchNorm1d(8, track_running_stats=False)
         )
 
     def forward(self, x, y):
         self.calls += 1
+        self.total += len(x)
         self.seen.append(len(x))
         return self.loss(self.body(x) * self.calls**0, y)
 
@@ -196,6 +197,7 @@ def random_mean(logits, y):
     ("loss", "is_wrong"),
     [
         (masked, True),
+        (lambda logits, y: masked(logits + 1 - logits.detach(), y), True),  # Equal losses.
         (contrastive, True),
         (lambda logits, y: logits.square().sum(), True),
         (lambda logits, y: contrastive(logits + torch.randn_like(logits) / 100, y), True),
@@ -211,6 +213,7 @@ def test_a_loss_whose_halves_disagree_gets_one_warning_and_no_trace_is_left(loss
     assert errors.count("two halves") == is_wrong
     assert not is_wrong or all(word in errors for word in ("`weight`", "whole batch", "shards=1"))
     assert (model.calls, model.seen, model.body[1].num_batches_tracked) == (8, [4] * 8, 2)
+    assert model.total == 32
     assert all(each.training for each in model.modules()) and model.body[3].running_mean is None
 
 
@@ -227,6 +230,10 @@ def test_single_samples_are_compared_in_pairs_and_one_shard_is_the_whole(shards,
         (lambda logits, y: functional.cross_entropy(logits, y) * 0.5 + 1, True),
         (masked, True),
         (lambda logits, y: logits[y >= 0].mean(), True),
+        (lambda logits, y: functional.mse_loss(logits[y >= 0, 0], y[y >= 0].float()), True),
+        (lambda logits, y: functional.mse_loss(logits[:, 0], y.float()), False),
+        (lambda logits, y: functional.cross_entropy(logits, y, reduction="sum") + 1, True),
+        (lambda logits, y: functional.cross_entropy(logits, y, reduction="sum") / len(y), False),
         (lambda logits, y: functional.cross_entropy(logits, y.clamp(0)) / 4, False),
         (
             lambda logits, y: logits.sum() / len(y) + logits.new_ones(5).requires_grad_().mean(),
@@ -240,3 +247,10 @@ def test_an_own_loop_is_told_of_a_mean_that_needs_its_weight(loss, is_wrong, cap
         for x, y in step:
             step.backward(loss(model(x), y))
     assert capfd.readouterr().err.count("got no weight") == is_wrong
+
+
+def test_the_default_accuracy_leaves_ignored_labels_out():
+    model, (x, y) = network(), padded().tensors
+    right = (model(x).argmax(1) == y)[y >= 0].double().mean()
+    found = ls.evaluate(TorchModel(model, functional.cross_entropy), padded())
+    assert 0 < right == found.metrics["accuracy"]

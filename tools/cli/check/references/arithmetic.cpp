@@ -6,7 +6,7 @@
 
 #include <lockstep/plugin/operations.h>
 
-#include "check/trial.hpp"
+#include "check/operation_test.hpp"
 
 namespace lockstep::check {
 namespace {
@@ -27,66 +27,66 @@ Doubles operand(lks_type type, int64_t count, int which) {
 }
 
 template <auto Function>
-void binary(const Trial& trial) {
+void binary(const OperationTest& test) {
   for (const int count : kCounts) {
-    const Doubles a = operand(trial.type, count, 0);
-    const Doubles b = operand(trial.type, count, 1);
+    const Doubles a = operand(test.type, count, 0);
+    const Doubles b = operand(test.type, count, 1);
     const Doubles y = generate(count, [&](int64_t i) { return Function(a[i], b[i]); });
-    trial.expect({exactly(Array::of(trial.type, y)), Array::of(trial.type, a),
-                  Array::of(trial.type, b), count},
-                 {1, 2});
+    test.expect(
+        {exactly(Array::of(test.type, y)), Array::of(test.type, a), Array::of(test.type, b), count},
+        {1, 2});
   }
 }
 
-void unary(const Trial& trial, const Arguments& reals,
+void unary(const OperationTest& test, const Arguments& reals,
            const std::function<double(double)>& function) {
   for (const int count : kCounts) {
-    const Doubles x = operand(trial.type, count, 0);
+    const Doubles x = operand(test.type, count, 0);
     const Doubles y = generate(count, [&](int64_t i) { return function(x[i]); });
-    Arguments arguments{exactly(Array::of(trial.type, y)), Array::of(trial.type, x), count};
+    Arguments arguments{exactly(Array::of(test.type, y)), Array::of(test.type, x), count};
     arguments.insert(arguments.end(), reals.begin(), reals.end());
-    trial.expect(arguments, {1});
+    test.expect(arguments, {1});
   }
 }
 
 double pass_if_positive(double dy, double y) { return y > 0 ? dy : 0; }
 
-void scale(const Trial& trial) {
-  unary(trial, {0.1}, [factor = rounded(trial.type, 0.1)](double x) { return x * factor; });
+void scale(const OperationTest& test) {
+  unary(test, {0.1}, [factor = rounded(test.type, 0.1)](double x) { return x * factor; });
 }
 
-void clamp(const Trial& trial) {
-  unary(trial, {-0.3, 0.6},
-        [low = rounded(trial.type, -0.3), high = rounded(trial.type, 0.6)](double x) {
+void clamp(const OperationTest& test) {
+  unary(test, {-0.3, 0.6},
+        [low = rounded(test.type, -0.3), high = rounded(test.type, 0.6)](double x) {
           return x < low ? low : x > high ? high : x;
         });
 }
 
-void relu(const Trial& trial) {
-  unary(trial, {}, [](double x) { return x < 0 ? 0 : x; });
+void relu(const OperationTest& test) {
+  unary(test, {}, [](double x) { return x < 0 ? 0 : x; });
 }
 
-void add_bias(const Trial& trial) {
+void add_bias(const OperationTest& test) {
   for (const auto& [rows, columns] : {std::array{0, 3}, {3, 0}, {1, 1}, {7, 10}, {300, 257}}) {
-    const Doubles x = operand(trial.type, int64_t{rows} * columns, 0);
-    const Doubles bias = operand(trial.type, columns, 1);
+    const Doubles x = operand(test.type, int64_t{rows} * columns, 0);
+    const Doubles bias = operand(test.type, columns, 1);
     const Doubles y =
         generate(std::ssize(x), [&](int64_t i) { return x[i] + bias[i % bias.size()]; });
-    trial.expect({exactly(Array::of(trial.type, y)), Array::of(trial.type, x),
-                  Array::of(trial.type, bias), rows, columns},
-                 {1});
+    test.expect({exactly(Array::of(test.type, y)), Array::of(test.type, x),
+                 Array::of(test.type, bias), rows, columns},
+                {1});
   }
 }
 
-void multiply_matrices(const Trial& trial, int64_t m, int64_t n, int64_t k, bool flip_a,
+void multiply_matrices(const OperationTest& test, int64_t m, int64_t n, int64_t k, bool flip_a,
                        bool flip_b) {
-  Doubles a = noise(trial.type, m * k, 1);
-  Doubles b = noise(trial.type, k * n, 2);
+  Doubles a = noise(test.type, m * k, 1);
+  Doubles b = noise(test.type, k * n, 2);
   if (k == 19) {  // An overflow must reach the result, even through a zero.
     a.front() = b.back() = 0;
     a.back() = b.front() = kInfinity;
   }
-  const double bound = static_cast<double>(k + 1) * (trial.type == LKS_F32 ? 0x1p-23 : 0x1p-22);
+  const double bound = static_cast<double>(k + 1) * (test.type == LKS_F32 ? 0x1p-23 : 0x1p-22);
   Doubles c(m * n);
   Doubles tolerances(m * n);
   for (int64_t row = 0; row < m; ++row) {
@@ -99,11 +99,11 @@ void multiply_matrices(const Trial& trial, int64_t m, int64_t n, int64_t k, bool
       }
     }
   }
-  trial.expect({near(LKS_F32, c, tolerances), Array::of(trial.type, a), Array::of(trial.type, b), m,
-                n, k, flip_a, flip_b});
+  test.expect({near(LKS_F32, c, tolerances), Array::of(test.type, a), Array::of(test.type, b), m, n,
+               k, flip_a, flip_b});
 }
 
-void matmul(const Trial& trial) {
+void matmul(const OperationTest& test) {
   for (const auto& [m, n, k] : {std::array{1, 1, 1},
                                 {0, 3, 2},
                                 {3, 0, 2},
@@ -117,7 +117,7 @@ void matmul(const Trial& trial) {
                                 {128, 128, 260},
                                 {290, 270, 130}}) {
     for (const int flips : {0, 1, 2, 3})
-      multiply_matrices(trial, m, n, k, flips % 2 == 1, flips >= 2);
+      multiply_matrices(test, m, n, k, flips % 2 == 1, flips >= 2);
   }
 }
 
@@ -138,7 +138,7 @@ void for_shapes(lks_type type,
   }
 }
 
-void sum(const Trial& trial) {
+void sum(const OperationTest& test) {
   const auto expect = [&](const Doubles& x, int64_t outer, int64_t length, int64_t inner,
                           double epsilon) {
     std::vector<long double> sums(outer * inner);
@@ -148,12 +148,12 @@ void sum(const Trial& trial) {
       sums[output] += x[i];
       tolerances[output] += static_cast<double>(length) * epsilon * std::abs(x[i]);
     }
-    trial.expect({near(trial.type, {sums.begin(), sums.end()}, tolerances),
-                  Array::of(trial.type, x), outer, length, inner});
+    test.expect({near(test.type, {sums.begin(), sums.end()}, tolerances), Array::of(test.type, x),
+                 outer, length, inner});
   };
   expect({}, 2, 0, 3, 0);
-  for_shapes(trial.type, [&](Doubles x, int64_t outer, int64_t length, int64_t inner) {
-    expect(x, outer, length, inner, trial.type == LKS_F32 ? 0x1p-23 : 0x1p-52);
+  for_shapes(test.type, [&](Doubles x, int64_t outer, int64_t length, int64_t inner) {
+    expect(x, outer, length, inner, test.type == LKS_F32 ? 0x1p-23 : 0x1p-52);
     // A long sum could lose an element within its tolerance. Small whole numbers add up exactly.
     for (double& value : x) value = std::ceil(4 * value + 4);
     expect(x, outer, length, inner, 0);
@@ -161,7 +161,7 @@ void sum(const Trial& trial) {
 }
 
 template <bool GivesPlaces>
-void greatest(const Trial& trial) {
+void greatest(const OperationTest& test) {
   const auto expect = [&](const Doubles& x, int64_t outer, int64_t length, int64_t inner) {
     Doubles values(outer * inner, -kInfinity);
     Doubles places(outer * inner);
@@ -172,10 +172,10 @@ void greatest(const Trial& trial) {
       const int64_t place = i / inner % length;
       places[output] = static_cast<double>(place);
     }
-    trial.expect({exactly(GivesPlaces ? Array::of(LKS_I64, places) : Array::of(trial.type, values)),
-                  Array::of(trial.type, x), outer, length, inner});
+    test.expect({exactly(GivesPlaces ? Array::of(LKS_I64, places) : Array::of(test.type, values)),
+                 Array::of(test.type, x), outer, length, inner});
   };
-  for_shapes(trial.type, [&](Doubles x, int64_t outer, int64_t length, int64_t inner) {
+  for_shapes(test.type, [&](Doubles x, int64_t outer, int64_t length, int64_t inner) {
     for (double& value : x) value = std::min(value, 0.875) - 2;  // Ties, and all below 0.
     expect(x, outer, length, inner);
   });

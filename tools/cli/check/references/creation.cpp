@@ -7,18 +7,18 @@
 #include <lockstep/plugin/operations.h>
 #include <lockstep/plugin/philox.h>
 
-#include "check/trial.hpp"
+#include "check/operation_test.hpp"
 
 namespace lockstep::check {
 namespace {
 
-void fill(const Trial& trial) {
+void fill(const OperationTest& test) {
   constexpr int64_t kBits = -0x3EDC'BA98'7654'3211;
-  const auto element = std::as_bytes(std::span(&kBits, 1)).first(plugin::type_size(trial.type));
+  const auto element = std::as_bytes(std::span(&kBits, 1)).first(plugin::type_size(test.type));
   for (const int count : {0, 1, 17, 300'001}) {
-    Array y{trial.type, {}};
+    Array y{test.type, {}};
     for (int i = 0; i < count; ++i) y.bytes.insert(y.bytes.end(), element.begin(), element.end());
-    trial.expect({exactly(y), count, kBits});
+    test.expect({exactly(y), count, kBits});
   }
 }
 
@@ -58,31 +58,31 @@ Array awkward_values(lks_type type) {
   return array;
 }
 
-void cast(const Trial& trial) {
+void cast(const OperationTest& test) {
   for (lks_type from = 0; from < plugin::kTypeCount; ++from) {
     for (const Array& x : {Array{from, {}}, awkward_values(from)}) {
-      Array y{trial.type, {}};
-      plugin::visit_type(trial.type, [&]<class To>(To) {
+      Array y{test.type, {}};
+      plugin::visit_type(test.type, [&]<class To>(To) {
         plugin::visit_type(from, [&]<class From>(From) {
           for (std::size_t i = 0; i < x.size(); ++i) y.append(plugin::convert<To>(x.get<From>(i)));
         });
       });
-      trial.expect({exactly(y), x, x.size(), from});
+      test.expect({exactly(y), x, x.size(), from});
     }
   }
   const Doubles many = generate(70'001, [](int64_t i) { return static_cast<double>(i % 251); });
-  trial.expect(
-      {exactly(Array::of(trial.type, many)), Array::of(LKS_U8, many), many.size(), int{LKS_U8}});
+  test.expect(
+      {exactly(Array::of(test.type, many)), Array::of(LKS_U8, many), many.size(), int{LKS_U8}});
 }
 
-void gather_rows(const Trial& trial) {
+void gather_rows(const OperationTest& test) {
   constexpr int kRows = 5;
   for (const auto& [count, columns] :
        {std::array{0, 3}, {4, 0}, {4, 1}, {9, 3}, {4, 16}, {100, 784}}) {
-    const std::size_t row_bytes = columns * plugin::type_size(trial.type);
-    const Array table = Array::of(trial.type, noise(trial.type, int64_t{kRows} * columns, 1, 200));
+    const std::size_t row_bytes = columns * plugin::type_size(test.type);
+    const Array table = Array::of(test.type, noise(test.type, int64_t{kRows} * columns, 1, 200));
     std::vector<int64_t> indices(count);
-    Array y{trial.type, {}};
+    Array y{test.type, {}};
     for (int i = 0; i < count; ++i) {
       indices[i] = (4 + i * i) % kRows;
       const auto row = std::span(table.bytes).subspan(indices[i] * row_bytes, row_bytes);
@@ -92,10 +92,10 @@ void gather_rows(const Trial& trial) {
       for (const int64_t wrong : {int64_t{-1}, int64_t{kRows}, int64_t{1} << 40}) {
         std::vector<int64_t> some = indices;
         some[2] = wrong;
-        trial.expect_refusal({exactly(y), table, Array::of_indices(some), count, kRows, columns});
+        test.expect_refusal({exactly(y), table, Array::of_indices(some), count, kRows, columns});
       }
     }
-    trial.expect({exactly(y), table, Array::of_indices(indices), count, kRows, columns});
+    test.expect({exactly(y), table, Array::of_indices(indices), count, kRows, columns});
   }
 }
 
@@ -109,7 +109,7 @@ double unit(int64_t i) {
   return lks_unit_float(lks_philox(kKey, kStream, kCounter + i / 4).words[i % 4]);
 }
 
-void uniform(const Trial& trial) {
+void uniform(const OperationTest& test) {
   for (const std::array<double, 2> bounds : {std::array{-2.1, 1.3}, {1, 1 + 0x1p-23}, {3, 3}}) {
     const float low = single(bounds[0]);
     const float high = single(bounds[1]);
@@ -117,34 +117,33 @@ void uniform(const Trial& trial) {
       const Doubles y = generate(count, [&](int64_t i) {
         return std::min(low + single(unit(i)) * (high - low), std::nextafter(high, low));
       });
-      trial.expect(
+      test.expect(
           {exactly(Array::of(LKS_F32, y)), count, bounds[0], bounds[1], kKey, kStream, kCounter});
     }
   }
 }
 
-void normal(const Trial& trial) {
+void normal(const OperationTest& test) {
   for (const int count : kDraws) {
     const Doubles y = generate(count, [](int64_t i) {
       const double radius = std::sqrt(-2 * std::log(1 - unit(i / 2 * 2)));
       const double angle = 2 * std::numbers::pi * unit(i / 2 * 2 + 1);
       return 1 + 2 * radius * (i % 2 == 0 ? std::cos(angle) : std::sin(angle));
     });
-    trial.expect(
-        {near(LKS_F32, y, Doubles(count, 3e-5)), count, 1.0, 2.0, kKey, kStream, kCounter});
+    test.expect({near(LKS_F32, y, Doubles(count, 3e-5)), count, 1.0, 2.0, kKey, kStream, kCounter});
   }
 }
 
-void dropout(const Trial& trial) {
+void dropout(const OperationTest& test) {
   for (const double probability : {0.0, 0.3, 1.0}) {
     for (const int count : kDraws) {
       const Doubles x = noise(LKS_F32, count, 1);
       const Doubles y = generate(count, [&](int64_t i) {
         return unit(i) < single(probability) ? 0 : single(x[i]) * (1 / (1 - single(probability)));
       });
-      trial.expect({exactly(Array::of(LKS_F32, y)), Array::of(LKS_F32, x), count, probability, kKey,
-                    kStream, kCounter},
-                   {1});
+      test.expect({exactly(Array::of(LKS_F32, y)), Array::of(LKS_F32, x), count, probability, kKey,
+                   kStream, kCounter},
+                  {1});
     }
   }
 }

@@ -6,7 +6,7 @@
 
 #include <lockstep/plugin/operations.h>
 
-#include "check/trial.hpp"
+#include "check/operation_test.hpp"
 
 namespace lockstep::check {
 namespace {
@@ -41,27 +41,27 @@ Arguments loss_call(bool is_backward, const Doubles& logits, const Labels& label
 }
 
 template <bool IsBackward>
-void cross_entropy(const Trial& trial) {
+void cross_entropy(const OperationTest& test) {
   for (const int64_t wrong : {int64_t{-1}, int64_t{3}, int64_t{1} << 40}) {
     Arguments arguments = loss_call(IsBackward, Doubles(6), {0, 0}, 3);
     arguments[2] = Array::of_indices({0, wrong});
-    trial.expect_refusal(arguments);
+    test.expect_refusal(arguments);
   }
   for (const auto& [rows, classes] : {std::array{0, 4}, {3, 1}, {33, 10}, {9, 65}, {20, 3000}}) {
     Labels labels(rows);
     for (int row = 0; row < rows; ++row) labels[row] = row * 157 % classes;
     for (const double bound : {1.0, 20.0, 1e4})
-      trial.expect(loss_call(IsBackward, noise(LKS_F32, int64_t{rows} * classes, 1, bound), labels,
-                             classes));
+      test.expect(loss_call(IsBackward, noise(LKS_F32, int64_t{rows} * classes, 1, bound), labels,
+                            classes));
   }
   constexpr double kNever = -std::numeric_limits<double>::infinity();
-  trial.expect(
+  test.expect(
       loss_call(IsBackward, {kNever, 1, 2, 3, kNever, kNever, 0, std::nan(""), 0}, {1, 0, 0}, 3));
 }
 
 constexpr std::array kParameterCounts{0, 1, 1003, 70'001};
 
-void sgd(const Trial& trial) {
+void sgd(const OperationTest& test) {
   constexpr double kRate = 0.05;
   constexpr double kMomentum = 0.9;
   for (const double decay : {0.0, 0.01}) {
@@ -75,14 +75,14 @@ void sgd(const Trial& trial) {
       });
       const Doubles moved = generate(
           count, [&](int64_t i) { return single(weight[i]) - single(kRate) * single(faster[i]); });
-      trial.expect({updated(floats(weight), floats(moved)),
-                    updated(floats(velocity), floats(faster)), floats(gradient), count, kRate,
-                    kMomentum, decay});
+      test.expect({updated(floats(weight), floats(moved)),
+                   updated(floats(velocity), floats(faster)), floats(gradient), count, kRate,
+                   kMomentum, decay});
     }
   }
 }
 
-void adamw(const Trial& trial) {
+void adamw(const OperationTest& test) {
   constexpr double kBeta1 = 0.9;
   constexpr double kBeta2 = 0.999;
   constexpr double kKeep = 0.9999;
@@ -106,9 +106,9 @@ void adamw(const Trial& trial) {
       const float divisor = std::sqrt(single(square[i])) / single(kCorrection) + single(kEpsilon);
       return single(weight[i]) * single(kKeep) - single(kStep) * (single(mean[i]) / divisor);
     });
-    trial.expect({updated(floats(weight), floats(moved)), updated(floats(first), floats(mean)),
-                  updated(floats(second), floats(square)), floats(gradient), count, kBeta1, kBeta2,
-                  kKeep, kStep, kCorrection, kEpsilon});
+    test.expect({updated(floats(weight), floats(moved)), updated(floats(first), floats(mean)),
+                 updated(floats(second), floats(square)), floats(gradient), count, kBeta1, kBeta2,
+                 kKeep, kStep, kCorrection, kEpsilon});
   }
 }
 

@@ -23,13 +23,13 @@ void check_agreement(const Communicator& world,
                      std::initializer_list<std::pair<std::string_view, std::uint64_t>> settings);
 
 // Lets ranks agree on small things that their hosts know, with no wait for an asynchronous device.
-class Ballot {
+class ControlChannel {
  public:
   // On a synchronous device: whether the votes take their turn among the communicator's calls, or
   // have a communicator of their own, which lasts as long as the Env.
   enum class Order : std::uint8_t { with_collectives, apart };
 
-  Ballot(Communicator world, Order order) : world_(std::move(world)), order_(order) {}
+  ControlChannel(Communicator world, Order order) : world_(std::move(world)), order_(order) {}
 
   [[nodiscard]] const Communicator& world() const noexcept { return world_; }
 
@@ -37,7 +37,7 @@ class Ballot {
   [[nodiscard]] std::vector<std::uint8_t> poll(const std::vector<std::uint8_t>& own);
 
   // Begins a call that all ranks must make together. If another does not, the error names the call.
-  void meet(std::string_view call);
+  void enter_collective(std::string_view call);
 
   // Fails the communicator, and the votes.
   void abort(const std::string& cause) const noexcept;

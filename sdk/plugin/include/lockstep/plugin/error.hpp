@@ -1,4 +1,6 @@
 // Turns a plugin's exceptions into the ABI's errors.
+//
+// Thread safety: any thread may call these. An ErrorSlot serves one call at a time.
 #pragma once
 
 #include <algorithm>

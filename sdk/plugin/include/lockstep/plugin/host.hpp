@@ -1,4 +1,6 @@
 // What the host lends to a plugin, as C++.
+//
+// Thread safety: each call is as safe as the entry of abi.h that it wraps.
 #pragma once
 
 #include <atomic>

@@ -5,6 +5,8 @@
 //
 // After the stream and the type, the function takes the signature's arguments in order. If they do
 // not match the signature, the entry does not compile.
+//
+// Thread safety: on a synchronous device, several threads may be in one operation at once.
 #pragma once
 
 #include <array>

@@ -1,4 +1,6 @@
 // How a collective combines two elements, as abi.h defines it.
+//
+// Thread safety: these are pure functions.
 #pragma once
 
 #include <type_traits>

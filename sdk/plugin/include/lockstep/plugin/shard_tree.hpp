@@ -1,4 +1,6 @@
 // The fixed order of the shard sum, and how shards are dealt out.
+//
+// Thread safety: nothing here has shared state.
 #pragma once
 
 #include <algorithm>

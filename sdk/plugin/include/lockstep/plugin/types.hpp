@@ -1,4 +1,6 @@
 // The element types of the ABI as C++ types, and conversion between them as "lks.cast" defines it.
+//
+// Thread safety: these are pure functions.
 #pragma once
 
 #include <array>

@@ -10,7 +10,7 @@ namespace lockstep::detail {
 class AutogradModel : public Model {
  public:
   // Begins a sum of the parameters that are trained now. `last_shard` is this rank's, or -1.
-  [[nodiscard]] virtual StepEngine& begin_sum(const std::shared_ptr<Ballot>& ballot,
+  [[nodiscard]] virtual StepEngine& begin_sum(const std::shared_ptr<ControlChannel>& control,
                                               int last_shard) = 0;
 
   // Adds the gradient of `factor` times the shard's weight times its loss to that sum.

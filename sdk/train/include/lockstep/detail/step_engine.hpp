@@ -57,7 +57,7 @@ class StepEngine {
   };
 
   // `parameters` are in the order in which a backward pass is likely to finish them.
-  StepEngine(std::shared_ptr<Ballot> ballot, std::vector<ParameterLayout> parameters,
+  StepEngine(std::shared_ptr<ControlChannel> control, std::vector<ParameterLayout> parameters,
              const Options& options);
 
   [[nodiscard]] const std::vector<ParameterLayout>& parameters() const { return parameters_; }
@@ -136,7 +136,8 @@ class StepEngine {
   [[nodiscard]] std::vector<Tensor> result_without_totals() const;
 
   const Communicator world_;
-  const std::shared_ptr<Ballot> ballot_;  // Carries the flags, where reading a bucket would wait.
+  const std::shared_ptr<ControlChannel>
+      control_;  // Carries the flags, where reading a bucket would wait.
   const std::vector<ParameterLayout> parameters_;
   const Options options_;
   const Range held_;

@@ -1,0 +1,18 @@
+# How ranks and launchers find each other. Its headers are not installed.
+find_package(Boost 1.74 CONFIG REQUIRED)
+find_path(SODIUM_INCLUDE_DIR sodium.h REQUIRED)
+find_library(SODIUM_LIBRARY sodium REQUIRED)
+
+lockstep_library(rendezvous
+  src/launchers.cpp
+  src/network.cpp
+  src/rendezvous.cpp
+  src/store_client.cpp
+  src/store_server.cpp
+  src/tcp_listener.cpp
+  src/token.cpp
+  src/topology.cpp)
+target_include_directories(lockstep_rendezvous SYSTEM PRIVATE ${SODIUM_INCLUDE_DIR})
+target_link_libraries(lockstep_rendezvous
+  PUBLIC Lockstep::kernel
+  PRIVATE lockstep_os Boost::headers Threads::Threads ${SODIUM_LIBRARY})

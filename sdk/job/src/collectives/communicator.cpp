@@ -1,0 +1,180 @@
+#include <fmt/format.h>
+
+#include <array>
+#include <vector>
+
+#include <lockstep/collectives/call.hpp>
+#include <lockstep/communicator.hpp>
+
+#include "checks.hpp"
+#include "collectives/membership.hpp"
+
+namespace lockstep {
+namespace {
+
+using detail::Membership;
+using detail::refuse;
+
+constexpr int kNoOutput = -1;
+
+lks_collective collective_of(int kind, const Tensor& tensor, Reduction reduction = Reduction::sum) {
+  lks_collective collective{};
+  collective.kind = kind;
+  collective.type = static_cast<lks_type>(tensor.type());
+  collective.reduction = static_cast<std::int32_t>(reduction);
+  (kind == LKS_RECEIVE ? collective.receive_count : collective.count) = tensor.elements();
+  return collective;
+}
+
+int checked_rank(const Communicator& world, std::string_view call, int rank) {
+  if (rank < 0 || rank >= world.size())
+    refuse(call, "there is no rank {}: they go from 0 to {}", rank, world.size() - 1);
+  return rank;
+}
+
+int checked_peer(const Communicator& world, std::string_view call, int rank) {
+  if (rank == world.rank())
+    refuse(call, "rank {} is this rank itself, which only send_receive may name", rank);
+  return checked_rank(world, call, rank);
+}
+
+// The shape of what goes to each rank.
+Shape row_for_each_rank(const Communicator& world, std::string_view call, const Tensor& x) {
+  if (x.shape().axes() > 0 && x.shape()[0] == world.size()) return x.shape().without(0);
+  refuse(call, "{} must have one row for each of the {} ranks", describe(x), world.size());
+}
+
+void check_apart(std::string_view call, const Tensor& x, const Tensor& y) {
+  if (x.buffer().overlaps(y.buffer()))
+    refuse(call, "the input {} and the output {} overlap", describe(x), describe(y));
+}
+
+void in_place(Membership& membership, const lks_collective& collective, const Tensor& x,
+              Access access) {
+  const Use use{&x.buffer(), access};
+  const bool has_input = collective.kind != LKS_BROADCAST && collective.kind != LKS_RECEIVE;
+  const bool has_output = collective.kind == LKS_BROADCAST || access != Access::read;
+  membership.submit(collective, {&use, 1}, has_input ? 1 : 0, has_output ? 0 : kNoOutput);
+}
+
+void from_to(Membership& membership, const lks_collective& collective, const Tensor& x,
+             const Tensor& y) {
+  check_apart(collectives::collective_name(collective.kind), x, y);
+  const std::array<Use, 2> uses{{{&x.buffer(), Access::read}, {&y.buffer(), Access::write}}};
+  membership.submit(collective, uses, 1, 1);
+}
+
+}  // namespace
+
+const Runtime& Communicator::runtime() const noexcept { return membership_->runtime(); }
+int Communicator::rank() const noexcept { return membership_->place().rank; }
+int Communicator::size() const noexcept { return membership_->place().world_size; }
+
+Communicator Communicator::group(const std::vector<int>& ranks) const {
+  std::vector<int> members;
+  for (const int member : ranks) {
+    if (std::ranges::count(ranks, member) > 1) refuse("group", "rank {} is named twice", member);
+    members.push_back(membership_->in_job(checked_rank(*this, "group", member)));
+  }
+  if (std::ranges::count(ranks, rank()) == 0)
+    refuse("group", "only its members may call this, and rank {} is none", rank());
+  return Communicator(detail::join_group(runtime(), membership_->rendezvous(), std::move(members)));
+}
+
+void Communicator::abort(const std::string& cause) const noexcept {
+  membership_->abort(cause.c_str());
+}
+
+void Communicator::barrier() const { membership_->barrier(); }
+
+void Communicator::broadcast(const Tensor& x, int root) const {
+  lks_collective collective = collective_of(LKS_BROADCAST, x);
+  collective.root = checked_rank(*this, "broadcast", root);
+  in_place(*membership_, collective, x, root == rank() ? Access::read : Access::write);
+}
+
+void Communicator::all_reduce(const Tensor& x, Reduction reduction) const {
+  in_place(*membership_, collective_of(LKS_ALL_REDUCE, x, reduction), x, Access::update);
+}
+
+void Communicator::reduce(const Tensor& x, int root, Reduction reduction) const {
+  lks_collective collective = collective_of(LKS_REDUCE, x, reduction);
+  collective.root = checked_rank(*this, "reduce", root);
+  in_place(*membership_, collective, x, root == rank() ? Access::update : Access::read);
+}
+
+Tensor Communicator::reduce_scatter(const Tensor& x, Reduction reduction, Into y) const {
+  Tensor out = detail::result("reduce_scatter", y, x, row_for_each_rank(*this, "reduce_scatter", x),
+                              x.type());
+  from_to(*membership_, collective_of(LKS_REDUCE_SCATTER, out, reduction), x, out);
+  return out;
+}
+
+Tensor Communicator::all_gather(const Tensor& x, Into y) const {
+  Tensor out = detail::result("all_gather", y, x, x.shape().prepend(size()), x.type());
+  from_to(*membership_, collective_of(LKS_ALL_GATHER, x), x, out);
+  return out;
+}
+
+Tensor Communicator::all_to_all(const Tensor& x, Into y) const {
+  lks_collective collective = collective_of(LKS_ALL_TO_ALL, x);
+  collective.count = row_for_each_rank(*this, "all_to_all", x).elements();
+  Tensor out = detail::result_like("all_to_all", y, x);
+  from_to(*membership_, collective, x, out);
+  return out;
+}
+
+void Communicator::send(const Tensor& x, int to) const {
+  lks_collective collective = collective_of(LKS_SEND, x);
+  collective.to = checked_peer(*this, "send", to);
+  in_place(*membership_, collective, x, Access::read);
+}
+
+void Communicator::receive(const Tensor& y, int from) const {
+  lks_collective collective = collective_of(LKS_RECEIVE, y);
+  collective.from = checked_peer(*this, "receive", from);
+  in_place(*membership_, collective, y, Access::write);
+}
+
+void Communicator::send_receive(const Tensor& x, int to, const Tensor& y, int from) const {
+  if (x.type() != y.type())
+    refuse("send_receive", "{} and {} must have the same type", describe(x), describe(y));
+  lks_collective collective = collective_of(LKS_SEND_RECEIVE, x);
+  collective.to = checked_rank(*this, "send_receive", to);
+  collective.from = checked_rank(*this, "send_receive", from);
+  collective.receive_count = y.elements();
+  from_to(*membership_, collective, x, y);
+}
+
+Range Communicator::shards_held(int shards) const {
+  if (shards >= size()) return part_of(shards, size(), rank());
+  throw Error(
+      ErrorCode::invalid_setting,
+      fmt::format(
+          "shards is {}, but each of the {} ranks needs at least one. Set shards to the largest "
+          "number of ranks that the job may ever have.",
+          shards, size()));
+}
+
+Tensor Communicator::shard_sum(std::span<const Tensor> held, int shards, Into y) const {
+  const std::int64_t count = shards_held(shards).size();
+  if (std::ssize(held) != count) {
+    refuse("shard_sum", "rank {} holds {} of {} shards, but gave {} tensors", rank(), count, shards,
+           held.size());
+  }
+  Tensor out = detail::result_like("shard_sum", y, held.front());
+  std::vector<Use> uses;
+  uses.reserve(held.size() + 1);
+  for (const Tensor& shard : held) {
+    detail::check_alike("shard_sum", held.front(), shard);
+    if (shard.buffer() != out.buffer()) check_apart("shard_sum", shard, out);
+    uses.push_back({&shard.buffer(), Access::read});
+  }
+  uses.push_back({&out.buffer(), Access::write});
+  lks_collective collective = collective_of(LKS_SHARD_SUM, out);
+  collective.shards = shards;
+  membership_->submit(collective, uses, static_cast<int>(count), static_cast<int>(count));
+  return out;
+}
+
+}  // namespace lockstep

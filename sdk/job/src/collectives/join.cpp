@@ -1,0 +1,223 @@
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <set>
+#include <string>
+
+#include <lockstep/communicator.hpp>
+#include <lockstep/detail/backend.hpp>
+#include <lockstep/env.hpp>
+#include <lockstep/os/processors.hpp>
+#include <lockstep/plugin/error.hpp>
+
+#include "collectives/membership.hpp"
+#include "health/heartbeat.hpp"
+
+namespace lockstep {
+namespace {
+
+using detail::Channel;
+using detail::Membership;
+using detail::StoreClient;
+
+// Runs a step of joining, and says so in its error.
+template <class Function>
+auto joining(const Runtime& runtime, const detail::Rendezvous* rendezvous,
+             const Function& function) {
+  detail::check_usable(runtime);
+  const auto failure = [&](const Error& error) {
+    if (rendezvous != nullptr) StoreClient::blame(*rendezvous, error.rank());
+    return Error(error.code(), fmt::format("cannot join the job: {}", error.what()), error.rank());
+  };
+  try {
+    if (runtime.phase() != Phase::running) throw Error(ErrorCode::aborted, "the Env has shut down");
+    return function();
+  } catch (const plugin::Error&) {
+    plugin::ErrorSlot error;
+    plugin::guard(&error, [] { throw; });
+    throw failure(Error(error, ""));
+  } catch (const Error& error) {
+    throw failure(error);
+  }
+}
+
+// The first rank whose value differs from that of rank 0, or 0.
+std::size_t first_to_differ(const std::vector<std::string>& all) {
+  return (std::ranges::find_if(all, [&](const std::string& value) { return value != all[0]; }) -
+          all.begin()) %
+         all.size();
+}
+
+void check_backends(const Runtime& runtime, StoreClient& store) {
+  const auto backends = store.exchange("backend", runtime.settings().backend);
+  if (const std::size_t rank = first_to_differ(backends)) {
+    throw Error(ErrorCode::invalid_setting,
+                fmt::format("ranks disagree on the backend: rank 0 has {}, but rank {} has {}",
+                            backends[0], rank, backends[rank]));
+  }
+}
+
+void check_order(StoreClient& store) {
+  const auto orders = store.exchange("order", fmt::to_string(fmt::join(store.members(), ", ")));
+  if (const std::size_t other = first_to_differ(orders))
+    throw Error(
+        ErrorCode::invalid_argument,
+        fmt::format("ranks disagree on a group: {{{}}} or {{{}}}", orders[0], orders[other]));
+}
+
+// Divides the processors among the ranks that share any.
+void divide_processors(const Runtime& runtime, StoreClient& store) {
+  const std::vector<int> processors = os::allowed_processors();
+  const std::string machine = detail::machine_identity() + ":";
+  std::string mask = machine + std::string(processors.back() + 1, '0');
+  for (const int processor : processors) mask[machine.size() + processor] = '1';
+  const auto overlaps = [&](const std::string& theirs) {
+    return theirs.starts_with(machine) &&
+           std::ranges::any_of(processors, [&](std::size_t processor) {
+             return machine.size() + processor < theirs.size() &&
+                    theirs[machine.size() + processor] == '1';
+           });
+  };
+  detail::share_processors(runtime, static_cast<int>(std::ranges::count_if(
+                                        store.exchange("processors", mask), overlaps)));
+}
+
+// Rank 0 says each thing once for an Env, however often it joins.
+void warn_once(const Runtime& runtime, const std::string& message) {
+  struct Said {
+    explicit Said(const Runtime& /*runtime*/) {}
+    mutable std::mutex mutex;
+    mutable std::set<std::string> messages;  // Guarded by mutex.
+  };
+  if (runtime.settings().placement.rank != 0) return;
+  const Said& said = detail::attachment<Said>(runtime);
+  const std::scoped_lock lock(said.mutex);
+  if (said.messages.insert(message).second) runtime.log(LogLevel::warning, message);
+}
+
+// Says which ranks share an accelerator, if any do.
+std::optional<std::string> compare_accelerators(const Runtime& runtime, StoreClient& store) {
+  const lks_device_info& device = runtime.device();
+  if ((device.flags & LKS_DEVICE_ACCELERATOR) == 0) return std::nullopt;
+  const auto names = store.exchange("device", device.name);
+  if (const std::size_t rank = first_to_differ(names)) {
+    warn_once(
+        runtime,
+        fmt::format(
+            "rank 0 has {}, but rank {} has {}. The bits may then depend on the number of ranks.",
+            names[0], rank, names[rank]));
+  }
+  const auto uuids = store.exchange(
+      "uuid", detail::machine_identity().append(std::begin(device.uuid), std::end(device.uuid)));
+  std::map<std::string_view, std::size_t> holders;
+  for (std::size_t rank = 0; rank < uuids.size(); ++rank) {
+    const auto [holder, is_first] = holders.emplace(uuids[rank], rank);
+    if (!is_first) return fmt::format("ranks {} and {} share one device", holder->second, rank);
+  }
+  return std::nullopt;
+}
+
+// The backend's own communicator. Null, on every rank, if collectives must go through the host.
+std::unique_ptr<Channel> open_backend(const Runtime& runtime, StoreClient& store,
+                                      const detail::Topology& topology) {
+  auto obstacle = compare_accelerators(runtime, store);
+  if (!detail::tables_of(runtime).collectives) return nullptr;
+  try {
+    if (!obstacle) return std::make_unique<Channel>(runtime, store, topology);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::unsupported || runtime.settings().backend == "cpu") throw;
+    obstacle = error.what();
+  }
+  warn_once(runtime, fmt::format("collectives go through the host's memory, which is slower: {}",
+                                 *obstacle));
+  return nullptr;
+}
+
+constexpr const char* kAborted = "its Env was aborted, by an exception or by abort()";
+
+// The listeners also keep the membership until the Env ends.
+void follow_life_cycle(const std::shared_ptr<Membership>& membership) {
+  const auto on = [&](std::string_view event, void (*action)(Membership&)) {
+    membership->runtime().events()[event].listen(
+        {"", [membership, action](const std::any&) { action(*membership); }});
+  };
+  on(kEnvClosing, [](Membership& self) {
+    try {
+      self.runtime().wait();
+      self.barrier();
+    } catch (const std::exception& error) {
+      self.abort(error.what());
+      throw;
+    }
+  });
+  on(kEnvStopped, [](Membership& self) { self.leave(); });
+  on(kEnvAborted, [](Membership& self) { self.abort(kAborted); });
+}
+
+// Keeps an Env's groups until it ends, or until a new one finds that nothing uses them any more. So
+// they are left on a user's thread, where that may block.
+class Groups {
+ public:
+  explicit Groups(const Runtime& runtime) {
+    runtime.events()[kEnvStopped].listen({"", [this](const std::any&) { end_all(nullptr); }});
+    runtime.events()[kEnvAborted].listen({"", [this](const std::any&) { end_all(kAborted); }});
+  }
+
+  void add(const std::shared_ptr<Membership>& group) const {
+    const std::scoped_lock lock(mutex_);
+    std::erase_if(groups_, [](const std::shared_ptr<Membership>& each) {
+      if (each.use_count() > 1) return false;
+      each->leave();
+      return true;
+    });
+    groups_.push_back(group);
+  }
+
+ private:
+  void end_all(const char* cause) {
+    const std::scoped_lock lock(mutex_);
+    for (const auto& group : std::exchange(groups_, {}))
+      cause != nullptr ? group->abort(cause) : group->leave();
+  }
+
+  mutable std::mutex mutex_;
+  mutable std::vector<std::shared_ptr<Membership>> groups_;  // Guarded by mutex_.
+};
+
+}  // namespace
+
+std::shared_ptr<Membership> detail::join_group(const Runtime& runtime,
+                                               const std::shared_ptr<const Rendezvous>& rendezvous,
+                                               std::vector<int> members) {
+  return joining(runtime, rendezvous.get(), [&] {
+    start_heartbeat(runtime, rendezvous);
+    StoreClient store(runtime.settings(), rendezvous, members);
+    if (!members.empty()) check_order(store);
+    check_backends(runtime, store);
+    const Topology topology = read_topology(store);
+    if (members.empty()) divide_processors(runtime, store);
+    auto membership = std::make_shared<Membership>(runtime, open_backend(runtime, store, topology),
+                                                   store, topology);
+    members.empty() ? follow_life_cycle(membership) : attachment<Groups>(runtime).add(membership);
+    return membership;
+  });
+}
+
+Communicator join(const Runtime& runtime) {
+  const auto rendezvous =
+      joining(runtime, nullptr, [&] { return detail::rendezvous_of_job(runtime.settings()); });
+  return Communicator(detail::join_group(runtime, rendezvous, {}));
+}
+
+Communicator join(const Runtime& runtime, const Peers& peers) {
+  const auto rendezvous = joining(runtime, nullptr, [&] {
+    return detail::rendezvous_of({peers.rank, peers.size, peers.all_gather}, runtime.settings());
+  });
+  return Communicator(detail::join_group(runtime, rendezvous, {}));
+}
+
+}  // namespace lockstep

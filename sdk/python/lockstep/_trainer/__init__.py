@@ -1,0 +1,1 @@
+"""The ready-made loop, which stands above all kinds of model and loader."""

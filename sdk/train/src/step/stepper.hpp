@@ -1,0 +1,83 @@
+// The arithmetic of a step, from the shards of a batch to new parameters.
+//
+// Until accumulate() or update(), a step changes nothing that a checkpoint holds.
+#pragma once
+
+#include <lockstep/detail/autograd_model.hpp>
+#include <lockstep/trainer.hpp>
+
+namespace lockstep::detail {
+
+class Stepper {
+ public:
+  Stepper(std::shared_ptr<ControlChannel> control, Model& model, const Optimizers& given,
+          const TrainOptions& options, std::int64_t batch);
+
+  void begin(const GlobalBatch& batch, std::int64_t step);
+  [[nodiscard]] Outputs forward(const Shard& shard) const;
+  void backward(const Shard& shard, const Outputs& outputs);
+
+  // Sums over all shards, and returns what any rank has asked.
+  [[nodiscard]] Requests sum(const Requests& own);
+
+  // From then until the next begin: Σ weight · loss, and Σ weight.
+  [[nodiscard]] const Tensor& totals() const { return engine_->totals(engine_->result()); }
+
+  [[nodiscard]] bool is_update_due() const { return pending_steps_ + 1 >= accumulate_; }
+  void accumulate();
+
+  // Makes `gradients` the unscaled mean since the last update. False if they have overflowed.
+  [[nodiscard]] bool prepare_update();
+
+  // After an overflow, this changes only the scaler.
+  void update();
+  void drop_gradients();
+
+  // Throws what has gone wrong in computing the gradients.
+  void wait() const;
+
+  // Those that the latest step has trained.
+  [[nodiscard]] Parameters trained() const;
+
+  // Saved parameters, under the model's names.
+  [[nodiscard]] Parameters renamed(const Parameters& saved) const;
+
+  [[nodiscard]] State save() const;
+  void load(const State& saved);
+
+  const Parameters parameters;
+  std::vector<Optimizer*> optimizers;
+  GradientScaler scaler;
+  Parameters gradients;  // Of the parameters that are trained.
+
+ private:
+  void assign_parameters();
+  [[nodiscard]] Gradients& terms_in(int partial);
+  [[nodiscard]] Tensor weight_since_update() const;
+
+  const Communicator world_;
+  const std::shared_ptr<ControlChannel> control_;
+  const Model& model_;
+  AutogradModel* const autograd_;  // The same model, or null.
+  const Type precision_;
+  const std::int64_t accumulate_;
+  const double nominal_weight_;  // Of an update.
+  std::map<std::string, Optimizer*> owners_;
+
+  std::optional<StepEngine> own_engine_;  // Unless the model brings one.
+  StepEngine* engine_ = nullptr;
+  std::map<int, Gradients> terms_;  // By partial sum.
+
+  std::int64_t step_ = 0;
+  std::int64_t samples_ = 0;
+  double divisor_ = 1;
+  bool is_finite_ = true;
+
+  // What earlier batches have left for the next update.
+  Parameters accumulator_;
+  std::int64_t pending_steps_ = 0;
+  std::int64_t pending_samples_ = 0;
+  Tensor pending_weight_;  // f64. Null while it is the number of samples.
+};
+
+}  // namespace lockstep::detail
