@@ -14,12 +14,21 @@ add_compile_options(-O0 -Wno-dangling-else)
 lockstep_plugin(deferred tests/plugins support/deferred_plugin.cpp)
 target_link_libraries(lockstep_deferred PRIVATE Threads::Threads)
 
+# Under a sanitizer, ranks are started by the plain build's launcher, which saves compiling it again.
+set(launcher lockstep)
+set(launcher_path ../bin/lockstep)
+if(LOCKSTEP_SANITIZE)
+  set(launcher "")
+  set(launcher_path ../../bin/lockstep)
+endif()
+
 add_library(test_support STATIC
   support/main.cpp support/network.cpp support/process.cpp support/ranks.cpp support/surroundings.cpp)
 target_include_directories(test_support PUBLIC .)
 target_compile_definitions(test_support PUBLIC
   BUILD_FOLDER="${PROJECT_BINARY_DIR}" SOURCE_FOLDER="${PROJECT_SOURCE_DIR}"
   CMAKE_PROGRAM="${CMAKE_COMMAND}")
+target_compile_definitions(test_support PRIVATE LAUNCHER_PATH="${launcher_path}")
 target_link_libraries(test_support PUBLIC Lockstep::kernel GTest::gmock Threads::Threads)
 add_dependencies(test_support lockstep_cpu lockstep_deferred)
 
@@ -94,7 +103,7 @@ lockstep_tests(job
     sdk/job/state_test.cpp
     sdk/job/waiting_test.cpp
   LIBRARIES Lockstep::lockstep nlohmann_json::nlohmann_json
-  NEEDS lockstep lockstep-heat)
+  NEEDS ${launcher} lockstep-heat)
 set(test_plugins LOCKSTEP_PLUGIN_PATH=${CMAKE_CURRENT_BINARY_DIR}/plugins)
 lockstep_test_again(Collectives.OfABackendThatHasNone job *MoveAny*/3:*ShardSum*/3:*Sends*/3
   ${test_plugins} LOCKSTEP_BACKEND=deferred)
@@ -112,7 +121,7 @@ lockstep_tests(train
     sdk/train/trainer_test.cpp
     sdk/train/weights_test.cpp
   LIBRARIES Lockstep::lockstep nlohmann_json::nlohmann_json
-  NEEDS lockstep)
+  NEEDS ${launcher})
 
 add_custom_target(sanitized_tests DEPENDS kernel_tests plugin_tests job_tests train_tests)
 

@@ -86,7 +86,7 @@ Outcome Process::wait() {
 Command launch(int ranks, const Command& command, const Command& options) {
   // Not BUILD_FOLDER, because tools/gpu-check takes some tests to another host.
   const auto tests = std::filesystem::read_symlink("/proc/self/exe").parent_path();
-  Command words{tests / "../bin/lockstep", "run", "-n", std::to_string(ranks)};
+  Command words{tests / LAUNCHER_PATH, "run", "-n", std::to_string(ranks)};
   words.insert(words.end(), options.begin(), options.end());
   words.emplace_back("--");
   words.insert(words.end(), command.begin(), command.end());

@@ -27,7 +27,7 @@ inline constexpr std::size_t kStreamCount = 4;
 
 class Device {
  public:
-  // Chooses the device, and notes the choice in the settings. Those must outlive this.
+  // Chooses the device, and notes the choice in the settings. They must outlive this.
   Device(Plugin plugin, const Config& config, Settings& settings, ParallelFor parallel_for);
   Device(const Device&) = delete;
   Device& operator=(const Device&) = delete;

@@ -199,7 +199,7 @@ void Scheduler::serve() noexcept {
       const auto ticket = poller_.ticket();
       if (unchanged() && covered) poller_.sleep(ticket, kPollCheckPeriod);
       if (unchanged() && !covered && !executor_.needs_polling()) poller_.sleep(ticket);
-      // A ring in the middle of a wait is for work that the waiter polls itself.
+      // A wake-up during a wait is for work that the waiter polls itself.
       if (attended) seen = ended - 1;
       backoff.reset();
     } else if (executor_.poll()) {

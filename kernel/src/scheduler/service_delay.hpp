@@ -6,9 +6,9 @@
 
 namespace lockstep::detail {
 
-// Each of its looks takes a core from a busy job, so it waits for an eighth of the time that waits
-// have kept coming. But a long delay would hide the pauses between them, in which their thread does
-// other work that its instructions should overlap. So every other one is short.
+// Each of its wake-ups takes a core from a busy job. So it sleeps for an eighth of the time for
+// which a user's thread has been waiting often. Every other sleep is short, to catch the pauses in
+// which that thread does other work, which its instructions should overlap.
 class ServiceDelay {
  public:
   static constexpr std::chrono::nanoseconds kShortest = std::chrono::milliseconds(1);
@@ -21,7 +21,7 @@ class ServiceDelay {
     return length;
   }
 
-  // A delay has passed without a wait.
+  // No user's thread has waited during the delay.
   void reset() noexcept { in_a_row_ = {}; }
 
  private:

@@ -9,9 +9,9 @@
 
 namespace lockstep::detail {
 
-// A small burst of work, which was short or whose instructions were tiny, costs its
-// submitter more in cache lines than it saves, and so does a worker that watches for it. After
-// several in a row, a worker backs off for longer and longer.
+// A burst of work is small if it was short, or its instructions were tiny. Taking one costs its
+// submitter more in cache lines than it saves, and so does watching for one. After several small
+// bursts in a row, a worker backs off for longer and longer.
 class Throttle {
  public:
   static constexpr int kPiecesInABurst = 64;

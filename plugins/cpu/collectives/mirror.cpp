@@ -136,7 +136,10 @@ void Mirror::receive(int peer, Bytes frame) {
       Cause cause{};
       std::memcpy(&cause, body.data(), sizeof(cause));
       cause.error.message[sizeof(cause.error.message) - 1] = '\0';
-      if (cause.error.rank >= group_.size()) cause.error.rank = peer;
+      if (cause.error.code == LKS_OK || cause.error.rank < -1 ||
+          cause.error.rank >= group_.size() || cause.reporter < 0 ||
+          cause.reporter >= group_.size())
+        return refuse("its error is of no rank, or is none");
       group_.adopt_failure(cause);
       break;
     }

@@ -16,3 +16,7 @@ target_include_directories(lockstep_rendezvous SYSTEM PRIVATE ${SODIUM_INCLUDE_D
 target_link_libraries(lockstep_rendezvous
   PUBLIC Lockstep::kernel
   PRIVATE lockstep_os Boost::headers Threads::Threads ${SODIUM_LIBRARY})
+
+if(LOCKSTEP_SANITIZE MATCHES thread)  # It cannot follow fences, and Asio's locks order as much.
+  target_compile_definitions(lockstep_rendezvous PRIVATE BOOST_ASIO_DISABLE_FENCED_BLOCK)
+endif()

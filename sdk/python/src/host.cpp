@@ -31,6 +31,7 @@ void make_numa_binding(os::NumaBinding* self, int node) {
 }  // namespace
 
 void bind_host(nb::module_& module) {
+  module.attr("ending_signals") = std::vector(os::kEndingSignals.begin(), os::kEndingSignals.end());
   module.def("launched_local_rank", launched_local_rank, "None if no launcher has started it.");
   nb::class_<os::NumaBinding>(module, "NumaBinding")
       .def("__init__", make_numa_binding, "node"_a)

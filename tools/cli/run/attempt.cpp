@@ -97,6 +97,8 @@ class Attempt {
     if (event.is("lost")) lose(event.host, event.news.at("why"));
     if (!event.is("ended")) return;
     const int rank = event.news.at("rank");
+    if (rank < 0 || rank >= std::ssize(ranks_))
+      return lose(event.host, "it names no rank of the job");
     const Ending ending{event.news.at("by_signal"), event.news.at("number")};
     ranks_.at(rank).ending = ending;
     store_.mark_ended(rank);

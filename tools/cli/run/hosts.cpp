@@ -50,6 +50,8 @@ Hosts::Event Hosts::greet(int link, const Json& hello) {
   std::string refusal;
   if (hello.at("least") != options_.least_hosts || hello.at("most") != options_.most_hosts) {
     refusal = fmt::format("host {} is turned away: its --hosts differs from that of host 0", host);
+  } else if (host <= 0 || host >= options_.most_hosts) {
+    refusal = fmt::format("host {} is turned away: --hosts has no such rank", host);
   } else if (!link_of_.emplace(host, link).second) {
     refusal = fmt::format("a second host with --host-rank {} is turned away", host);
   }

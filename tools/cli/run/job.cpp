@@ -109,10 +109,13 @@ class Job {
 
   // How many ranks each host that is fit will start. Throws if that is no job.
   std::map<int, int> prepare() {
+    constexpr int kMostRanksOfAHost = 1 << 16;
     std::map<int, int> counts;
     for (const auto& [host, reply] : hosts_.ask(hosts_.present(), {{"is", "prepare"}})) {
       const int ranks = reply.at("ranks");
       const int needed = reply.at("needed");
+      if (ranks < 0 || ranks > kMostRanksOfAHost)
+        throw Error(ErrorCode::failed, fmt::format("host {} offers {} ranks", host, ranks));
       if (ranks >= needed) {
         counts[host] = ranks;
       } else if (host == 0) {

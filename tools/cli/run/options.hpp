@@ -14,7 +14,7 @@
 
 namespace lockstep::cli {
 
-// Ranks that have lost a host cannot agree on a checkpoint, so a longer one would only delay the
+// Ranks that have lost a host cannot agree on a checkpoint, so more grace would only delay the
 // restart.
 inline constexpr std::chrono::duration<double> kGraceAfterLoss{2};
 

@@ -6,6 +6,8 @@
 #include <csignal>
 #include <optional>
 
+#include <lockstep/os/launcher.hpp>
+
 namespace lockstep::cli {
 
 // What the supervisor gets when the process that the user knows has died.
@@ -15,7 +17,7 @@ inline const int kOrphaned = SIGRTMIN;
 inline const int kNews = SIGRTMIN + 1;
 
 [[nodiscard]] inline bool ends_job(int number) {
-  return number == SIGINT || number == SIGTERM || number == SIGHUP || number == SIGQUIT;
+  return std::ranges::count(os::kEndingSignals, number) > 0;
 }
 
 // Blocks them for the rest of the process. Make it before any thread, which inherits the mask.

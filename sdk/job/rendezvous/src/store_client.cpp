@@ -84,7 +84,8 @@ class StoreClient::Connection {
         !in_time([&](auto done) { asio::async_read(socket_, header_bytes, done); })) {
       return std::nullopt;
     }
-    value.resize(std::min(header.value_size, kMostStoreBytes));
+    if (header.value_size > kMostStoreBytes) return std::nullopt;
+    value.resize(header.value_size);
     if (!in_time([&](auto done) { asio::async_read(socket_, asio::buffer(value), done); }))
       return std::nullopt;
     return header.verb;
@@ -127,7 +128,7 @@ StoreClient::StoreClient(Settings job, std::shared_ptr<const Rendezvous> rendezv
     place.world_size = static_cast<int>(members_.size());
   }
   if (place.world_size == 1) return;
-  // Rank 0 may come later, and a listener may be crowded. But a local store that was there is gone
+  // Rank 0 may come later, and a listener may be too busy. But a local store that was there is gone
   // for good.
   const bool may_come = !rendezvous_->endpoints.empty() ||
                         (!rendezvous_->has_launcher && !rendezvous_->has_joined.test());

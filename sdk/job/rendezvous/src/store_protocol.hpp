@@ -16,7 +16,7 @@ enum class StoreVerb : std::uint32_t {
   put,
   get,        // `rank` is the one that puts the key.
   blame,      // Needs no join. `rank` has failed because of the rank whose number the key spells.
-  heartbeat,  // Needs no join. The key is 1 if `rank` has got on, or 0, and then its backend.
+  heartbeat,  // Needs no join. The key is 1 if `rank` has progressed, or 0, and then its backend.
   done,       // A reply, with the value if there is one.
   gone,       // A reply: the value will never come. To a join: the store is an earlier program's.
 };

@@ -34,7 +34,11 @@ NamedTensors empty_tensors(const Runtime& runtime, const Json& outline) {
 std::int64_t room_for(const Communicator& world, const Bytes& bytes) {
   const Tensor size = tensor(world.runtime(), std::array{std::ssize(bytes)});
   world.all_reduce(size, Reduction::max);
-  return size.item<std::int64_t>();
+  constexpr std::int64_t kMostBytes = std::int64_t{1} << 36U;
+  const auto room = size.item<std::int64_t>();
+  if (room > kMostBytes)
+    throw Error(ErrorCode::peer_failed, fmt::format("a rank has a state of {} bytes", room));
+  return room;
 }
 
 Json unpack(std::span<const std::uint8_t> padded) {

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +11,7 @@ from lockstep import _core
 from lockstep._errors import wrong_setting
 from lockstep._life_cycle import COMMAND
 
+ENDING_SIGNALS = set(map(signal.Signals, _core.ending_signals))
 STOPPED_STATUS = 75
 
 

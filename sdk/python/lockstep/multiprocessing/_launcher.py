@@ -10,9 +10,9 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from lockstep._life_cycle import COMMAND
+from lockstep.multiprocessing._command import ENDING_SIGNALS
 
-_ENDING = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT
-_PASSED_ON = *_ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP
+_PASSED_ON = *ENDING_SIGNALS, signal.SIGUSR1, signal.SIGUSR2, signal.SIGTSTP
 
 
 def run_launcher(
@@ -50,4 +50,4 @@ def run_launcher(
         for each in early:
             pass_on(each)
         status = launcher.wait()
-    return status, next((number for number in received if number in _ENDING), None)
+    return status, next((number for number in received if number in ENDING_SIGNALS), None)

@@ -11,7 +11,8 @@ from multiprocessing import synchronize, util
 from pathlib import Path
 from typing import Any, NoReturn
 
-_ENDING_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
+from lockstep.multiprocessing._command import ENDING_SIGNALS
+
 _SECONDS_TO_TIDY = 2
 
 
@@ -34,7 +35,7 @@ class Witness:
     """
 
     def __init__(self) -> None:
-        with signals_blocked([*_ENDING_SIGNALS, signal.SIGUSR1, signal.SIGUSR2]):
+        with signals_blocked([*ENDING_SIGNALS, signal.SIGUSR1, signal.SIGUSR2]):
             self._process = subprocess.Popen(
                 [sys.executable, "-S", "-c", "__import__('sys').stdin.read()  # lockstep witness"],
                 stdin=subprocess.PIPE,
@@ -50,7 +51,7 @@ class Witness:
             pending = int(text.split("ShdPnd:")[1].split()[0], 16)
         except (OSError, IndexError):
             return False
-        numbers = [*_ENDING_SIGNALS, -status] if status < 0 else _ENDING_SIGNALS
+        numbers = [*ENDING_SIGNALS, -status] if status < 0 else ENDING_SIGNALS
         return any(pending >> (number - 1) & 1 for number in numbers)
 
     def _dismiss(self) -> None:

@@ -1,6 +1,6 @@
 // How a program takes part in training. docs/callbacks.md has the order of the events.
 //
-// Thread safety: a trainer calls its callbacks one at a time, on the thread that has called fit.
+// Thread safety: a trainer calls its callbacks one at a time, on the thread that has called it.
 #pragma once
 
 #include <concepts>

@@ -1,6 +1,6 @@
 // Callbacks that act on evaluations. Those with a monitor need the trainer to have validation.
 //
-// Thread safety: each callback serves one trainer, on the thread of its fit.
+// Thread safety: each callback serves one trainer, which calls it on its own caller's thread.
 #pragma once
 
 #include <lockstep/callback.hpp>

@@ -245,7 +245,7 @@ void Training::end_epoch() {
   cursor_.is_evaluation_due = options.evaluate_every == 0;
   if (!std::isfinite(loss) && world.rank() == 0)
     world.runtime().log(LogLevel::warning,
-                        fmt::format("the loss of epoch {} is {}. Try a lower rate.",
+                        fmt::format("the loss of epoch {} is {}. Try a lower lr.",
                                     state.epoch_seconds.size(), loss));
   announce_stage();
 }

@@ -49,7 +49,8 @@ struct Call {
     if (kind == LKS_BARRIER) return text;
     text.append("(").append(std::to_string(count)).append(" x ").append(plugin::type_name(type));
     if (kind == LKS_ALL_REDUCE || kind == LKS_REDUCE || kind == LKS_REDUCE_SCATTER) {
-      text += kReductions.at(static_cast<std::size_t>(reduction));
+      text +=
+          reduction >= 0 && reduction < std::ssize(kReductions) ? kReductions[reduction] : ", ?";
     }
     if (kind == LKS_BROADCAST || kind == LKS_REDUCE) text += ", root " + std::to_string(root);
     if (kind == LKS_SHARD_SUM) text.append(", ").append(std::to_string(shards)).append(" shards");

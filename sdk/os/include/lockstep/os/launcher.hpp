@@ -1,9 +1,14 @@
 // Which launcher has started this process, and the variables in which it says where that stands.
 #pragma once
 
+#include <array>
+#include <csignal>
 #include <cstdint>
 
 namespace lockstep::os {
+
+// The signals by which a user or a scheduler ends a job.
+inline constexpr std::array kEndingSignals{SIGINT, SIGTERM, SIGHUP, SIGQUIT};
 
 // The first of these whose variables are there counts.
 enum class Launcher : std::uint8_t { lockstep, torchrun, open_mpi, mpich, slurm, none };
