@@ -17,6 +17,7 @@ target_include_directories(lockstep_checks INTERFACE internal)
 target_link_libraries(lockstep_tensor PRIVATE lockstep_checks)
 
 # An option with two names is an anonymous union, which GCC calls uninitialised when a list of
-# designators leaves it out, although it has a default.
+# designators leaves it out, although it has a default. Clang asks for braces round its value.
 target_compile_options(lockstep_tensor PUBLIC
-  $<$<COMPILE_LANG_AND_ID:CXX,GNU,Clang>:-Wno-missing-field-initializers>)
+  $<$<COMPILE_LANG_AND_ID:CXX,GNU,Clang>:-Wno-missing-field-initializers>
+  $<$<COMPILE_LANG_AND_ID:CXX,Clang>:-Wno-missing-braces>)

@@ -24,7 +24,7 @@ constexpr std::size_t kMostBytes = std::size_t{1} << 20U;
 std::string as_utf8(std::string bytes) {
   const std::size_t size = bytes.size();
   bytes.resize(std::max<std::size_t>(size, 4));  // RapidJSON finds the encoding from so many.
-  rapidjson::MemoryStream raw(bytes.data(), bytes.size());
+  rapidjson::MemoryStream raw(&bytes.front(), bytes.size());
   rapidjson::AutoUTFInputStream<unsigned, rapidjson::MemoryStream> from(raw);
   rapidjson::StringBuffer to;
   using Transcoder = rapidjson::Transcoder<rapidjson::AutoUTF<unsigned>, rapidjson::UTF8<>>;

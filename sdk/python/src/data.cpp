@@ -165,8 +165,11 @@ void bind_data(nb::module_& module) {
           "__init__",
           [](DataLoader* self, const Dataset& dataset, std::int64_t batch, bool drop_last,
              std::shared_ptr<Sampler> sampler, std::shared_ptr<BatchSampler> batch_sampler) {
-            new (self) DataLoader(
-                dataset, {batch, drop_last, 0, std::move(sampler), std::move(batch_sampler)});
+            new (self) DataLoader(dataset, {.batch_size = batch,
+                                            .drop_last = drop_last,
+                                            .prefetch = 0,
+                                            .sampler = std::move(sampler),
+                                            .batch_sampler = std::move(batch_sampler)});
           },
           "dataset"_a, "batch"_a, "drop_last"_a, "sampler"_a.none(), "batch_sampler"_a.none(),
           nb::keep_alive<1, 2>());

@@ -24,7 +24,7 @@ void bind_epoch(nb::module_& module) {
           [](Epoch* self, const ControlChannel& control, const DataLoader& loader,
              std::int64_t number, int shards, Mode mode, std::int64_t first, std::int64_t most) {
             const Unlocked guard;
-            new (self) Epoch(control.world(), loader, {number, shards, mode, first, most});
+            new (self) Epoch(control.world(), loader, {number, shards, mode, first, {most}});
           },
           nb::keep_alive<1, 3>())
       .def_prop_ro("batches", &Epoch::batches)

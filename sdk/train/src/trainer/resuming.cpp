@@ -163,7 +163,7 @@ void Training::plan_again(std::int64_t number, std::int64_t max_batches) {
   sampler_->load(cursor_.sampler.to(world.runtime()));
   epoch_.emplace(
       world, data,
-      EpochOptions{number, options.shards, Mode::train, state.steps_in_epoch, max_batches});
+      EpochOptions{number, options.shards, Mode::train, state.steps_in_epoch, {max_batches}});
   sampler_->load(now);
 }
 

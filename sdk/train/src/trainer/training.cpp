@@ -93,7 +93,7 @@ void Training::prepare() {
 Evaluation Training::evaluate(const Evaluator& evaluator, std::int64_t max_batches) const {
   const TracedPhase phase(world.runtime(), "evaluate");
   return lockstep::evaluate(world, model, evaluator,
-                            {options.shards, options.precision, max_batches});
+                            {options.shards, options.precision, {max_batches}});
 }
 
 void Training::check_sanity() {
@@ -147,7 +147,8 @@ void Training::open_epoch() {
   clock_start_ = Clock::now();
   const Epoch& epoch = epoch_.emplace(
       world, data,
-      EpochOptions{state.epochs, options.shards, Mode::train, 0, options.max_steps - state.steps});
+      EpochOptions{
+          state.epochs, options.shards, Mode::train, 0, {options.max_steps - state.steps}});
   state.steps_per_epoch = epoch.batches();
   cursor_.digest = digest_of(epoch);
 }
