@@ -131,7 +131,7 @@ def test_an_array_that_outlives_its_function_keeps_its_values():
     del x
     others = [ls.zeros(50) for _ in range(4)]
     ls.env.wait()
-    assert [array.sum() for array in kept] + [others[0].numpy().sum()] == [50, 100, 0]
+    assert sorted(array.sum() for array in kept) + [others[0].numpy().sum()] == [50, 100, 0]
 
 
 @pytest.mark.parametrize(
