@@ -15,7 +15,6 @@ dependencies:
   - libhwy
   - libsodium
   - nlohmann_json
-  - onednn
   - rapidjson
   - tbb-devel >=2021.8
   - zlib

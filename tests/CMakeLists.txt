@@ -1,6 +1,4 @@
 find_package(GTest REQUIRED)
-find_package(hwy 1.0 REQUIRED)
-find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(nlohmann_json 3.10 REQUIRED)
 find_package(ZLIB REQUIRED)
 find_path(RANDOM123_INCLUDE_DIR Random123/philox.h REQUIRED)
@@ -65,7 +63,7 @@ target_include_directories(kernel_tests PRIVATE ${PROJECT_SOURCE_DIR}/kernel/src
 target_include_directories(kernel_tests SYSTEM PRIVATE ${RANDOM123_INCLUDE_DIR})
 
 lockstep_tests(plugin
-  SOURCES plugins/cpu/frame_test.cpp sdk/plugin/helper_test.cpp sdk/plugin/types_test.cpp
+  SOURCES plugins/cpu/frame_test.cpp sdk/plugin/elementary_test.cpp sdk/plugin/helper_test.cpp sdk/plugin/types_test.cpp
   LIBRARIES lockstep_collectives)
 target_include_directories(plugin_tests PRIVATE ${PROJECT_SOURCE_DIR}/plugins/cpu)
 add_test(NAME Filters.ThatMatchNothingFail COMMAND plugin_tests --gtest_filter=Nothing.*)
@@ -74,10 +72,11 @@ set_tests_properties(Filters.ThatMatchNothingFail PROPERTIES LABELS plugin WILL_
 lockstep_tests(tensor
   SOURCES
     plugins/cpu/exit_test.cpp
+    plugins/cpu/isa_test.cpp
     plugins/cpu/threads_test.cpp
     sdk/tensor/operations_test.cpp
     sdk/tensor/refusal_test.cpp
-  LIBRARIES Lockstep::lockstep OpenMP::OpenMP_CXX)
+  LIBRARIES Lockstep::lockstep)
 
 # lockstep_test_again(NAME PROGRAM FILTER VARIABLE=VALUE...): the program's tests, as one.
 function(lockstep_test_again name program filter)
@@ -85,13 +84,6 @@ function(lockstep_test_again name program filter)
   set_tests_properties(${name} PROPERTIES
     LABELS ${program} TIMEOUT ${LOCKSTEP_TEST_TIMEOUT} ENVIRONMENT "${ARGN}")
 endfunction()
-
-add_library(narrower_vectors SHARED plugins/cpu/narrower_vectors.cpp)
-target_link_libraries(narrower_vectors PRIVATE hwy::hwy)
-add_dependencies(tensor_tests narrower_vectors)
-set(narrower LD_PRELOAD=${CMAKE_CURRENT_BINARY_DIR}/libnarrower_vectors.so)
-lockstep_test_again(Cpu.OnAvx2 tensor Cpu* ${narrower} TEST_VECTORS=avx2 DNNL_MAX_CPU_ISA=AVX2)
-lockstep_test_again(Cpu.OnTheBaseline tensor Cpu* ${narrower} TEST_VECTORS=baseline DNNL_MAX_CPU_ISA=SSE41)
 
 lockstep_tests(job
   SOURCES
@@ -113,6 +105,7 @@ lockstep_test_again(Faults.OverGloo job Faults.*:Fork.*:*Leaving.*:Groups.*:Wait
 
 lockstep_tests(train
   SOURCES
+    sdk/train/batched_pass_test.cpp
     sdk/train/callbacks_test.cpp
     sdk/train/data_test.cpp
     sdk/train/layers_test.cpp
@@ -138,7 +131,7 @@ lockstep_tests(tools
   SOURCES tools/check_test.cpp tools/config_test.cpp tools/health_test.cpp tools/plugins_test.cpp
           tools/run_test.cpp tools/trace_test.cpp
   LIBRARIES Lockstep::lockstep nlohmann_json::nlohmann_json
-  NEEDS lockstep lockstep-fashion lockstep_faulty narrower_vectors ${flawed_plugins} ${plain_plugins})
+  NEEDS lockstep lockstep-fashion lockstep_faulty ${flawed_plugins} ${plain_plugins})
 
 function(lockstep_has_numpy result python)
   execute_process(COMMAND ${python} -c "import numpy" RESULT_VARIABLE status OUTPUT_QUIET ERROR_QUIET)

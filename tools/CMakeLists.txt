@@ -18,10 +18,13 @@ lockstep_program(lockstep
   cli/check/references/arithmetic.cpp
   cli/check/references/creation.cpp
   cli/check/references/learning.cpp
+  cli/check/references/products.cpp
+  cli/check/references/reductions.cpp
   cli/check/fixture.cpp
   cli/check/streams.cpp
   cli/check/suite.cpp
   cli/check/operation_test.cpp
+  cli/check/operations.cpp
   cli/check/verdict.cpp
   cli/config.cpp
   cli/doctor.cpp

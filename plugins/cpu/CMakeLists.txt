@@ -1,23 +1,19 @@
 find_package(hwy 1.0 REQUIRED)
-find_package(OpenMP REQUIRED COMPONENTS CXX)
-
-# oneDNN's own package file demands OpenCL's development files, which sgemm does not need.
-find_path(DNNL_INCLUDE_DIR dnnl.h REQUIRED)
-find_library(DNNL_LIBRARY dnnl REQUIRED)
 
 # Each of these includes itself again for each of Highway's targets.
 set(vectorised
   collectives/combine.cpp
   operations/elementwise.cpp
   operations/loss.cpp
+  operations/matmul.cpp
   operations/movement.cpp
   operations/optimizers.cpp
   operations/random.cpp
-  operations/reductions.cpp
-  operations/thin_matmul.cpp)
+  operations/reductions.cpp)
 
 lockstep_plugin(cpu lib/lockstep
   device.cpp
+  isa.cpp
   memory_limit.cpp
   plugin.cpp
   collectives/communicator.cpp
@@ -28,15 +24,15 @@ lockstep_plugin(cpu lib/lockstep
   collectives/reduction.cpp
   collectives/rounds.cpp
   collectives/segment.cpp
-  operations/matmul.cpp
-  operations/onednn.cpp
+  operations/operations.cpp
   ${vectorised})
 lockstep_unify(lockstep_cpu ${vectorised})
 target_include_directories(lockstep_cpu PRIVATE .)
-target_include_directories(lockstep_cpu SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
 target_link_libraries(lockstep_cpu PRIVATE lockstep_collectives lockstep_os)
-target_link_libraries(lockstep_cpu PRIVATE ${DNNL_LIBRARY} hwy::hwy OpenMP::OpenMP_CXX fmt::fmt
-  ${CMAKE_DL_LIBS})
+target_link_libraries(lockstep_cpu PRIVATE hwy::hwy fmt::fmt ${CMAKE_DL_LIBS})
+
+# Both let plain loops vectorise, and change no value.
+target_compile_options(lockstep_cpu PRIVATE -fopenmp-simd -fno-trapping-math)
 
 # Each target compiles every kernel once more. AVX-512, AVX2 and the baseline cover what matters.
 target_compile_definitions(lockstep_cpu PRIVATE

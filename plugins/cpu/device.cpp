@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <new>
+#include <tuple>
 
 namespace lockstep::cpu {
 namespace {
@@ -36,9 +37,16 @@ void Stream::copy(lks_buffer to, lks_buffer from, std::uint64_t bytes) {
   move(Pointer(to).as(), Pointer(from).as(), bytes);
 }
 
-void Device::describe(const plugin::Host& /*host*/, int /*index*/, lks_device_info& info) {
+int Device::count(const plugin::Host& host) {
+  std::ignore = chosen_isa(host);  // So that a wrong option shows without a device being opened.
+  return 1;
+}
+
+void Device::describe(const plugin::Host& host, int /*index*/, lks_device_info& info) {
   info.flags = LKS_DEVICE_HOST_ADDRESSABLE;
-  plugin::copy_text(info.name, "the host");
+  constexpr std::array kNames{"portable code", "AVX2", "AVX-512"};
+  plugin::copy_text(info.name, fmt::format("the host, with {}",
+                                           kNames.at(static_cast<std::size_t>(chosen_isa(host)))));
   info.memory_bytes = info.largest_allocation = memory_limit();
   info.alignment = kAlignment;
 }

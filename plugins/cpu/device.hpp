@@ -9,7 +9,9 @@
 
 #include <lockstep/plugin/backend.hpp>
 
+#include "isa.hpp"
 #include "memory_limit.hpp"
+#include "workspace.hpp"
 
 namespace lockstep::cpu {
 
@@ -47,9 +49,11 @@ constexpr std::int64_t rows_per_piece(std::int64_t columns) {
 
 class Stream final : public plugin::Stream {
  public:
-  explicit Stream(const plugin::Host& host) : host_(host) {}
+  Stream(const plugin::Host& host, Isa isa) : host_(host), isa_(isa) {}
 
   [[nodiscard]] const plugin::Host& host() const { return host_; }
+  [[nodiscard]] Isa isa() const { return isa_; }
+  [[nodiscard]] WorkspacePool& workspaces() { return workspaces_; }
 
   void upload(lks_buffer to, const void* from, std::uint64_t bytes) override;
   void download(void* to, lks_buffer from, std::uint64_t bytes) override;
@@ -59,14 +63,18 @@ class Stream final : public plugin::Stream {
   void move(void* to, const void* from, std::uint64_t bytes) const;
 
   plugin::Host host_;
+  Isa isa_;
+  WorkspacePool workspaces_;
 };
 
 class Device final : public plugin::Device {
  public:
-  static int count(const plugin::Host& /*host*/) { return 1; }
+  static int count(const plugin::Host& host);
   static void describe(const plugin::Host& host, int index, lks_device_info& info);
 
-  Device(const plugin::Host& host, int /*index*/) : host_(host) {}
+  Device(const plugin::Host& host, int /*index*/) : host_(host), isa_(chosen_isa(host)) {}
+
+  [[nodiscard]] Isa isa() const { return isa_; }
 
   [[nodiscard]] lks_memory* allocate(std::uint64_t bytes) override {
     return static_cast<lks_memory*>(allocate_staging(bytes));
@@ -77,11 +85,12 @@ class Device final : public plugin::Device {
   void free_staging(void* address) noexcept override;
 
   [[nodiscard]] std::unique_ptr<plugin::Stream> create_stream(int /*role*/) override {
-    return std::make_unique<Stream>(host_);
+    return std::make_unique<Stream>(host_, isa_);
   }
 
  private:
   plugin::Host host_;
+  const Isa isa_;
   const std::uint64_t limit_ = memory_limit();
   std::atomic<std::uint64_t> used_{0};
 };

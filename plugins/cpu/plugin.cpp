@@ -1,4 +1,5 @@
 // The CPU backend's descriptor.
+#include <array>
 #include <string_view>
 
 #include <lockstep/plugin/collectives.hpp>
@@ -10,12 +11,10 @@
 namespace lockstep::cpu {
 namespace {
 
-const lks_operations* operations() {
-  static const lks_operations kTable = plugin::table_of(
-      {elementwise_operations(), loss_operations(), matmul_operations(), movement_operations(),
-       optimizer_operations(), random_operations(), reduction_operations()});
-  return &kTable;
-}
+constexpr lks_arithmetic kArithmetic{
+    .struct_size = sizeof(lks_arithmetic),
+    .version = [](lks_device*) -> uint32_t { return LKS_ARITHMETIC_VERSION; },
+};
 
 constexpr lks_collectives kCollectives =
     plugin::collectives<Device, Communicator>(LKS_BIT(LKS_SHARD_SUM + 1) - 1);
@@ -32,11 +31,14 @@ constexpr lks_foreign_memory kForeignMemory{
 
 const void* extension(const char* text) {
   const std::string_view name = text;
-  if (name == LKS_EXTENSION_OPERATIONS) return operations();
+  if (name == LKS_EXTENSION_OPERATIONS) return &operations();
+  if (name == LKS_EXTENSION_ARITHMETIC) return &kArithmetic;
   if (name == LKS_EXTENSION_COLLECTIVES) return &kCollectives;
   if (name == LKS_EXTENSION_FOREIGN_MEMORY) return &kForeignMemory;
   return nullptr;
 }
+
+constexpr std::array<const lks_option*, 2> kOptions{&kIsaOption, nullptr};
 
 constexpr lks_plugin kPlugin{
     .struct_size = sizeof(lks_plugin),
@@ -45,7 +47,7 @@ constexpr lks_plugin kPlugin{
     .name = "cpu",
     .version = LOCKSTEP_VERSION,
     .description = "The host's processors, with collectives over shared memory and Gloo",
-    .options = nullptr,
+    .options = kOptions.data(),
     .backend = &plugin::kBackend<Device>,
     .extension = extension,
 };

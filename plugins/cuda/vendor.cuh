@@ -5,6 +5,9 @@
 
 #include <array>
 
+// Keeps a kernel's registers so few that two blocks fit a multiprocessor.
+#define LOCKSTEP_TWO_BLOCKS_OF(threads) __launch_bounds__(threads, 2)
+
 namespace lockstep::gpu::vendor {
 
 inline constexpr int kLanes = 32;

@@ -11,6 +11,8 @@
 
 #include <lockstep/plugin/host.hpp>
 
+#include "library.hpp"
+
 #define GPU(name) cuda##name
 
 struct cublasContext;
@@ -18,11 +20,16 @@ struct cublasContext;
 namespace lockstep::gpu::vendor {
 
 inline constexpr const char* kApi = "cuda";
-inline constexpr const char* kDescription = "NVIDIA GPUs, with cuBLAS and NCCL";
+inline constexpr const char* kDescription = "NVIDIA GPUs, with NCCL";
 inline constexpr const char* kNccl = "libnccl.so.2";
-inline constexpr lks_option kTf32{sizeof(lks_option), LKS_OPTION_FLAG, "tf32", "false",
-                                  "Let matmul round its inputs to 10 bits, for tensor cores"};
-inline constexpr const lks_option* kOwnOption = &kTf32;
+inline constexpr lks_option kTf32{
+    sizeof(lks_option), LKS_OPTION_FLAG, "tf32", "false",
+    "Let matmul round its inputs to 10 bits, for tensor cores. It implies cublas"};
+inline constexpr lks_option kCublas{
+    sizeof(lks_option), LKS_OPTION_FLAG, "cublas", "false",
+    "Leave matmul to cuBLAS, whose bits are those of no other backend"};
+inline constexpr std::array<const lks_option*, 2> kOwnOptions{&kTf32, &kCublas};
+inline constexpr const char* kGraphsByDefault = "true";
 
 using Properties = cudaDeviceProp;
 
@@ -48,15 +55,21 @@ class Context {
   void* handle_ = nullptr;
 };
 
-// What matmul keeps for one stream. The device is current during all its calls.
+// The vendor's matrix product, for one stream. The device is current during all its calls.
 class Blas {
  public:
   Blas(const plugin::Host& host, cudaStream_t stream);
 
-  [[nodiscard]] cublasContext* handle() const { return handle_.get(); }
-  [[nodiscard]] bool allows_tf32() const { return allows_tf32_; }
+  [[nodiscard]] static bool is_chosen(const plugin::Host& host) {
+    return host.option(kCublas.name) == "true" || host.option(kTf32.name) == "true";
+  }
+
+  // As lks.matmul or lks.matmul_mixed, with no size of 0.
+  void multiply(lks_type type, float* c, const void* a, const void* b, std::int64_t m,
+                std::int64_t n, std::int64_t k, bool flip_a, bool flip_b) const;
 
  private:
+  cudaStream_t stream_;
   bool allows_tf32_;
   std::unique_ptr<void, cudaError_t (*)(void*)> workspace_{nullptr, cudaFree};
   std::shared_ptr<cublasContext> handle_;
@@ -64,6 +77,9 @@ class Blas {
 
 // CUDA reports a GPU that it has no code for as an ordinary error.
 inline void probe(std::optional<int> /*index*/) {}
+
+// Throws LKS_UNSUPPORTED if the library cannot use this runtime's streams. NCCL can use any.
+inline void check_runtime_of(const Library& /*collectives*/) {}
 
 // What the user can do about an error that keeps a device from starting, or nothing.
 [[nodiscard]] std::string advice(cudaError_t error);

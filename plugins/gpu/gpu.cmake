@@ -14,9 +14,11 @@ function(lockstep_gpu_plugin name folder vendor architectures)
     collectives/tree_reduction.cpp
     device.cpp
     errors.cpp
+    graphs.cpp
     kernels/combine.cu
     kernels/elementwise.cu
     kernels/loss.cu
+    kernels/matmul.cu
     kernels/movement.cu
     kernels/optimizers.cu
     kernels/random.cu
@@ -25,8 +27,8 @@ function(lockstep_gpu_plugin name folder vendor architectures)
     range_checks.cpp
     stream.cpp)
   list(TRANSFORM sources PREPEND ${gpu}/)
-  set(own_cuda health.cpp matmul.cpp vendor.cpp)
-  set(own_hip matmul.cu probing.cpp vendor.cpp)
+  set(own_cuda blas.cpp health.cpp vendor.cpp)
+  set(own_hip probing.cpp vendor.cpp)
   list(TRANSFORM own_${vendor} PREPEND ${layer}/)
   list(APPEND sources ${own_${vendor}})
 

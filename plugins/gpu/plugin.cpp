@@ -49,9 +49,29 @@ constexpr lks_native kNative{
         },
 };
 
+constexpr lks_arithmetic kArithmetic{
+    .struct_size = sizeof(lks_arithmetic),
+    .version = [](lks_device* device) -> uint32_t {
+      return vendor::Blas::is_chosen(plugin::object<Device>(device).host())
+                 ? 0
+                 : LKS_ARITHMETIC_VERSION;
+    },
+};
+
+constexpr lks_graphs kGraphs{
+    .struct_size = sizeof(lks_graphs),
+    .capture_begin = [](lks_stream* stream) { plugin::object<Stream>(stream).capture_begin(); },
+    .capture_end =
+        [](lks_stream* stream, lks_error* error) {
+          return plugin::guard(error, [&] { plugin::object<Stream>(stream).capture_end(); });
+        },
+};
+
 const void* extension(const char* text) {
   const std::string_view name = text;
   if (name == LKS_EXTENSION_OPERATIONS) return operations();
+  if (name == LKS_EXTENSION_ARITHMETIC) return &kArithmetic;
+  if (name == LKS_EXTENSION_GRAPHS) return &kGraphs;
   if (name == LKS_EXTENSION_COLLECTIVES) return &kCollectives;
   if (name == LKS_EXTENSION_FOREIGN_MEMORY) return &kForeignMemory;
   if (name == LKS_EXTENSION_NATIVE) return &kNative;
@@ -59,8 +79,9 @@ const void* extension(const char* text) {
   return nullptr;
 }
 
-constexpr std::array<const lks_option*, 4> kOptions{&kNcclOption, &kScratchOption,
-                                                    vendor::kOwnOption, nullptr};
+constexpr std::array<const lks_option*, 6> kOptions{&kNcclOption,           &kScratchOption,
+                                                    &kGraphsOption,         vendor::kOwnOptions[0],
+                                                    vendor::kOwnOptions[1], nullptr};
 
 constexpr lks_plugin kPlugin{
     .struct_size = sizeof(lks_plugin),

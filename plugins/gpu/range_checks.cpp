@@ -7,27 +7,28 @@
 namespace lockstep::gpu {
 namespace {
 
-constexpr std::size_t kRecords = 4096;  // Four times what the host keeps in flight.
+constexpr std::size_t kRecords = 4096;  // In a block. One is enough for all but the largest graphs.
 
 }  // namespace
 
-RangeChecks::RangeChecks(const vendor::Context& context) : context_(context), free_(kRecords) {
-  const Scope scope(context_);
-  void* memory = nullptr;
-  check(vendor::allocate_pinned(&memory, kRecords * sizeof(OutOfRange)), "cannot pin memory");
-  records_ = static_cast<OutOfRange*>(memory);
-  for (std::size_t i = 0; i < kRecords; ++i) free_[i] = records_ + i;
-}
+RangeChecks::RangeChecks(const vendor::Context& context) : context_(context) { add_records(); }
 
 RangeChecks::~RangeChecks() {
   const Scope scope(context_);
-  ignore(vendor::free_pinned(records_));
+  for (void* block : blocks_) ignore(vendor::free_pinned(block));
+}
+
+void RangeChecks::add_records() {
+  const Scope scope(context_);
+  void* memory = nullptr;
+  check(vendor::allocate_pinned(&memory, kRecords * sizeof(OutOfRange)), "cannot pin memory");
+  blocks_.push_back(memory);
+  for (std::size_t i = 0; i < kRecords; ++i) free_.push_back(static_cast<OutOfRange*>(memory) + i);
 }
 
 OutOfRange* RangeChecks::take() {
   const std::scoped_lock lock(mutex_);
-  if (free_.empty())
-    throw plugin::Error(LKS_FAILED, "too many operations with indices are in flight");
+  if (free_.empty()) add_records();
   OutOfRange* record = free_.back();
   free_.pop_back();
   record->place = -1;

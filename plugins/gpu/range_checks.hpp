@@ -39,10 +39,12 @@ class RangeChecks {
   void settle(std::vector<RangeCheck>& checks);
 
  private:
+  void add_records();
+
   const vendor::Context context_;
-  OutOfRange* records_ = nullptr;
-  std::mutex mutex_;
-  std::vector<OutOfRange*> free_;  // Guarded by mutex_.
+  std::mutex mutex_;  // Guards the rest.
+  std::vector<void*> blocks_;
+  std::vector<OutOfRange*> free_;
 };
 
 }  // namespace lockstep::gpu

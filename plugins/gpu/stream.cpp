@@ -39,7 +39,11 @@ Stream::Stream(Device& device, int role) : device_(device) {
   if (role != LKS_STREAM_COMPUTE) return;
   try {
     scratch_ = std::make_unique<Scratch>(context(), kScratchBytes, action);
-    blas_ = std::make_unique<vendor::Blas>(device.host(), handle_);
+    if (vendor::Blas::is_chosen(device.host())) {
+      blas_ = std::make_unique<vendor::Blas>(device.host(), handle_);
+    } else if (device.host().option(kGraphsOption.name) == "true") {
+      graphs_ = std::make_unique<Graphs>(handle_);
+    }
   } catch (...) {
     release();
     throw;
@@ -52,6 +56,7 @@ void Stream::release() noexcept {
   if (!is_owned_) return;
   const Scope scope(context());
   blas_.reset();
+  graphs_.reset();
   ignore(GPU(StreamDestroy)(handle_));
 }
 
@@ -75,6 +80,20 @@ void Stream::copy(void* to, const void* from, std::uint64_t bytes) {
   if (to == from || bytes == 0) return;
   const Scope scope(context());
   check(GPU(MemcpyAsync)(to, from, bytes, GPU(MemcpyDeviceToDevice), handle_), "cannot copy");
+}
+
+void Stream::launch(Launch launch) {
+  if (is_capturing_) return captured_.push_back(launch);
+  const Scope scope(context());
+  launch.run(handle_);
+}
+
+void Stream::capture_end() {
+  if (!std::exchange(is_capturing_, false)) return;
+  std::vector<Launch> launches = std::exchange(captured_, {});
+  captured_.reserve(launches.size());
+  const Scope scope(context());
+  graphs_->launch(launches);
 }
 
 void Stream::record(plugin::Event& event) {

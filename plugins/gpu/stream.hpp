@@ -7,10 +7,9 @@
 #include <vector>
 
 #include "device.hpp"
+#include "graphs.hpp"
 
 namespace lockstep::gpu {
-
-using NativeStream = GPU(Stream_t);
 
 class Event final : public plugin::Event {
  public:
@@ -52,8 +51,13 @@ class Stream final : public plugin::Stream {
   [[nodiscard]] const vendor::Context& context() const { return device_.context(); }
   [[nodiscard]] NativeStream handle() const { return handle_; }
 
-  // Only a compute stream has these.
-  [[nodiscard]] const vendor::Blas& blas() const { return *blas_; }
+  // Between the two calls, launches are held back, unless the options rule graphs out.
+  void launch(Launch launch);
+  void capture_begin() noexcept { is_capturing_ = graphs_ != nullptr; }
+  void capture_end();
+
+  // Only a compute stream has these. The library is null unless an option has chosen it.
+  [[nodiscard]] const vendor::Blas* blas() const { return blas_.get(); }
   [[nodiscard]] std::byte* scratch() const { return scratch_->data(); }
 
   // Where the next launch reports an index that is not below the bound.
@@ -71,6 +75,9 @@ class Stream final : public plugin::Stream {
   bool is_owned_ = false;
   std::unique_ptr<vendor::Blas> blas_;
   std::unique_ptr<Scratch> scratch_;
+  std::unique_ptr<Graphs> graphs_;
+  bool is_capturing_ = false;
+  std::vector<Launch> captured_;
   std::vector<RangeCheck> checks_;
   std::function<void()> before_record_;
 };

@@ -13,11 +13,25 @@ target_include_directories(hip_runtime SYSTEM INTERFACE ${HIP_INCLUDE_DIR})
 target_compile_definitions(hip_runtime INTERFACE __HIP_PLATFORM_AMD__)
 target_link_libraries(hip_runtime INTERFACE ${HIP_LIBRARY})
 
-set(LOCKSTEP_HIP_ARCHITECTURES "gfx90a;gfx1030" CACHE STRING "The AMD GPUs to compile for")
+# An older hipcc does not know the latest ones.
+if(NOT DEFINED LOCKSTEP_HIP_ARCHITECTURES)
+  foreach(gpu IN ITEMS gfx90a gfx942 gfx950 gfx1030 gfx1100 gfx1201)
+    execute_process(COMMAND ${CMAKE_COMMAND} -E env HIP_PLATFORM=amd ${HIPCC} --offload-arch=${gpu}
+      -E -x hip /dev/null RESULT_VARIABLE status OUTPUT_QUIET ERROR_QUIET)
+    if(status EQUAL 0)
+      list(APPEND known ${gpu})
+    endif()
+  endforeach()
+  if(NOT known)
+    lockstep_skip_backend(hip "${HIPCC} compiles for none of the usual GPUs")
+  endif()
+endif()
+set(LOCKSTEP_HIP_ARCHITECTURES "${known}" CACHE STRING "The AMD GPUs to compile for")
 list(TRANSFORM LOCKSTEP_HIP_ARCHITECTURES PREPEND --offload-arch= OUTPUT_VARIABLE targets)
 # Where nvcc is installed too, hipcc would otherwise compile for NVIDIA.
 set(hipcc ${CMAKE_COMMAND} -E env HIP_PLATFORM=amd ${HIPCC} ${targets} -std=c++20 -O3 -fPIC
-  -fvisibility=hidden -ffp-contract=off -Wall -Wextra -Wno-unused-command-line-argument)
+  -fvisibility=hidden -ffp-contract=off -fno-gpu-flush-denormals-to-zero
+  -fhip-fp32-correctly-rounded-divide-sqrt -Wall -Wextra -Wno-unused-command-line-argument)
 if(LOCKSTEP_WERROR)
   list(APPEND hipcc -Werror)
 endif()

@@ -10,6 +10,16 @@
 
 namespace lockstep::gpu::vendor {
 
+// Each major version of HIP is a library of its own, and knows nothing of another's streams.
+void check_runtime_of(const Library& collectives) {
+  if (collectives["hipRuntimeGetVersion"].address == reinterpret_cast<void*>(&hipRuntimeGetVersion))
+    return;
+  throw plugin::Error(LKS_UNSUPPORTED,
+                      "RCCL uses another HIP runtime than the plugin, which was built with HIP " +
+                          std::to_string(HIP_VERSION_MAJOR) +
+                          ". Build Lockstep with the ROCm that RCCL belongs to, 6.2 or later");
+}
+
 std::string advice(hipError_t error) {
   if (error == hipErrorNoBinaryForGpu || error == hipErrorInvalidDeviceFunction) {
     return "The plugin has no code for this GPU. It was built for " LOCKSTEP_GPU_ARCHITECTURES

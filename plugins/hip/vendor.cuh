@@ -3,16 +3,13 @@
 
 #include <hip/hip_runtime.h>
 
+// HIP's second bound counts wavefronts, and shared memory would not allow two on every GPU.
+#define LOCKSTEP_TWO_BLOCKS_OF(threads) __launch_bounds__(threads)
+
 namespace lockstep::gpu::vendor {
 
-// 32 or 64, by the GPU that is being compiled for. Only device code may use it.
-#if defined(__AMDGCN_WAVEFRONT_SIZE)
-inline constexpr int kLanes = __AMDGCN_WAVEFRONT_SIZE;
-#elif defined(__GFX9__)
-inline constexpr int kLanes = 64;
-#else
+// A wavefront has 32 or 64 lanes, so shuffles stay within 32.
 inline constexpr int kLanes = 32;
-#endif
 
 __device__ inline int shuffle_xor(int value, int mask) { return __shfl_xor(value, mask); }
 

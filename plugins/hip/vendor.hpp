@@ -11,6 +11,8 @@
 
 #include <lockstep/plugin/host.hpp>
 
+#include "library.hpp"
+
 #define GPU(name) hip##name
 
 namespace lockstep::gpu::vendor {
@@ -18,7 +20,10 @@ namespace lockstep::gpu::vendor {
 inline constexpr const char* kApi = "hip";
 inline constexpr const char* kDescription = "AMD GPUs, with RCCL";
 inline constexpr const char* kNccl = "librccl.so.1";
-inline constexpr const lks_option* kOwnOption = nullptr;
+inline constexpr std::array<const lks_option*, 2> kOwnOptions{};
+
+// Several releases of ROCm are reported to launch a changed graph with its old arguments.
+inline constexpr const char* kGraphsByDefault = "false";
 
 using Properties = hipDeviceProp_t;
 
@@ -48,13 +53,21 @@ class Context {
   int index_;
 };
 
+// No option chooses a library of AMD's.
 struct Blas {
   Blas(const plugin::Host& /*host*/, hipStream_t /*stream*/) {}
+
+  [[nodiscard]] static bool is_chosen(const plugin::Host& /*host*/) { return false; }
+
+  template <class... Arguments>
+  void multiply(const Arguments&... /*arguments*/) const {}
 };
 
 // Older runtimes abort on a GPU that they have no code for. This tries them in a child process:
 // their start and, given an index, loading a kernel on that device. Throws if the child dies.
 void probe(std::optional<int> index);
+
+void check_runtime_of(const Library& collectives);
 
 [[nodiscard]] std::string advice(hipError_t error);
 [[nodiscard]] std::array<std::uint8_t, 16> uuid_of(int index, const Properties& properties);

@@ -5,6 +5,7 @@ lockstep_library(tensor
   src/learning.cpp
   src/native.cpp
   src/operation.cpp
+  src/recorder.cpp
   src/shape.cpp
   src/standard.cpp
   src/tensor.cpp)

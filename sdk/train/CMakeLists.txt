@@ -14,6 +14,7 @@ lockstep_library(train
   src/data/samplers.cpp
   src/evaluation/evaluation.cpp
   src/evaluation/metrics.cpp
+  src/models/batched_pass.cpp
   src/models/classifier.cpp
   src/models/gradient_scaler.cpp
   src/models/layers.cpp

@@ -32,4 +32,19 @@ inline std::string trained(int ranks, Command flags, const Variables& variables 
          results.at("validation_loss").dump();
 }
 
+// The same for a short job of three epochs, where each of the first runs does one and the next
+// resumes.
+inline std::string trained_in_turns(const std::vector<Variables>& turns) {
+  const TemporaryFolder folder;
+  std::string result;
+  for (std::size_t turn = 1; turn <= turns.size(); ++turn) {
+    result = trained(
+        1 + static_cast<int>(turn % 2),
+        {"--epochs", std::to_string(turn == turns.size() ? 3 : turn), "--train-limit", "200",
+         "--test-limit", "50", "--dropout", "0.2", "--checkpoint-dir", folder / "saved"},
+        turns[turn - 1]);
+  }
+  return result;
+}
+
 }  // namespace lockstep::test

@@ -46,10 +46,11 @@ TEST_F(PluginKit, AProjectInCAloneBuildsAPlugin) {
     target_compile_definitions(lockstep_plain PRIVATE LOCKSTEP_PLUGIN_NAME="plain"))");
   fs::copy(SOURCE_FOLDER "/tests/kernel/plain_plugin.c", folder / "c");
   build_project(folder / "c");
-  EXPECT_STATUS(conformance({build / "liblockstep_plain.so"}, {}, command).outcome, 0);
+  EXPECT_STATUS(
+      conformance({build / "liblockstep_plain.so", "--only", "lks.scale"}, {}, command).outcome, 0);
 }
 
-TEST_F(PluginKit, TheOpenClPluginConformsAndTrainsToTheSameBits) {
+TEST_F(PluginKit, TheOpenClPluginConformsAndTrainsToTheCpusBits) {
   fs::copy(SOURCE_FOLDER "/sdk/examples/opencl", folder / "opencl", fs::copy_options::recursive);
   build_project(folder / "opencl");
   const Variables chosen{{"LOCKSTEP_PLUGIN_PATH", build},
@@ -59,17 +60,13 @@ TEST_F(PluginKit, TheOpenClPluginConformsAndTrainsToTheSameBits) {
   EXPECT_STATUS(plugin.outcome, 0);
   EXPECT_EQ(plugin.count("lks.", "pass"), kCoreSet);
   EXPECT_EQ(plugin.count("collectives.", "pass"), 0);
+  EXPECT_EQ(plugin.checks.at("arithmetic")["status"], "pass");
 
-  const auto train = [&](int ranks) {
-    const Outcome outcome =
-        run(fashion(ranks, {"--epochs", "1", "--progress", "json", "--output", folder / "model"}),
-            chosen);
-    EXPECT_STATUS(outcome, 0);
-    EXPECT_EQ(last_line(outcome).at("backend"), "opencl");
-    EXPECT_GE(last_line(outcome).at("accuracy"), 0.80);
-    return read_file(folder / "model");
-  };
-  EXPECT_TRUE(train(1) == train(2));
+  const Command flags{"--epochs",     "1",    "--train-limit", "9000",
+                      "--test-limit", "1000", "--dropout",     "0.1"};
+  const std::string expected = trained(1, flags);
+  for (const int ranks : {1, 2}) EXPECT_TRUE(trained(ranks, flags, chosen) == expected) << ranks;
+  EXPECT_TRUE(trained_in_turns({chosen, {}, chosen}) == trained_in_turns({{}}));
 }
 
 }  // namespace

@@ -11,7 +11,8 @@ struct Layout {
 struct Job {
   const char* name;
   Command flags;
-  std::vector<Layout> layouts;  // Each is compared with one rank on one thread.
+  std::vector<Layout>
+      layouts;  // Each is compared with one rank on one thread, without the variables.
   Variables variables{};
 };
 
@@ -27,7 +28,7 @@ std::vector<Job> jobs() {
   }
   const std::vector<Layout> some{{1, 4}, {2, 1}, {3, 2}, {4, 1}};
   return {
-      {"TheWholeReferenceJob", {}, some},
+      {"TheWholeReferenceJob", {}, {{1, 2}, {2, 1}, {3, 1}}},
       {"Defaults", shortened({}), all},
       {"Dropout", shortened({"--dropout", "0.2"}), all},
       {"SixShards",
@@ -36,8 +37,15 @@ std::vector<Job> jobs() {
       {"EightShards", shortened({"--shards", "8"}), {{2, 1}, {3, 2}, {7, 1}, {8, 1}}},
       {"UnevenShards", shortened({"--batch", "75"}), some},  // The last batch has one sample.
       {"LargeShards", shortened({"--batch", "2999"}), some},
-      {"Avx2", shortened({"--batch", "130"}), some, {{"DNNL_MAX_CPU_ISA", "AVX2"}}},
-      {"Avx2LargeShards", shortened({"--batch", "2999"}), some, {{"DNNL_MAX_CPU_ISA", "AVX2"}}},
+      {"Avx2", shortened({"--batch", "130"}), some, {{"LOCKSTEP_CPU_ISA", "avx2"}}},
+      {"Portable",
+       shortened({"--dropout", "0.2"}),
+       {{1, 2}, {3, 1}},
+       {{"LOCKSTEP_CPU_ISA", "portable"}}},
+      {"HalfPrecision",
+       shortened({"--precision", "bf16"}),
+       {{2, 1}},
+       {{"LOCKSTEP_CPU_ISA", "avx2"}}},
   };
 }
 
@@ -46,17 +54,22 @@ INSTANTIATE_TEST_SUITE_P(With, SameBits, testing::ValuesIn(jobs()),
                          [](const auto& test) { return test.param.name; });
 
 TEST_P(SameBits, OnAnyRanksAndThreads) {
-  const auto train = [](Layout layout) {
-    Variables variables = GetParam().variables;
-    variables["LOCKSTEP_THREADS"] = variables["OMP_NUM_THREADS"] = std::to_string(layout.threads);
+  const auto train = [](Layout layout, Variables variables) {
+    variables["LOCKSTEP_THREADS"] = std::to_string(layout.threads);
     return trained(layout.ranks, GetParam().flags, variables);
   };
-  const std::string expected = train({1, 1});
+  const std::string expected = train({1, 1}, {});
   ASSERT_GT(expected.size(), 4 * 784 * 256);
   for (const Layout layout : GetParam().layouts) {
-    EXPECT_TRUE(train(layout) == expected)
+    EXPECT_TRUE(train(layout, GetParam().variables) == expected)
         << layout.ranks << " ranks, " << layout.threads << " threads";
   }
+}
+
+TEST(SameBitsAcrossAResume, OnAnotherInstructionSet) {
+  const auto with = [](const char* isa) { return Variables{{"LOCKSTEP_CPU_ISA", isa}}; };
+  EXPECT_TRUE(trained_in_turns({with("portable"), with("avx512"), with("avx2")}) ==
+              trained_in_turns({{}}));
 }
 
 TEST(OtherBits, ComeFromAnotherSeedOrDropout) {

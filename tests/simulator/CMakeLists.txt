@@ -10,11 +10,12 @@ add_library(simulator SHARED
   src/cublas.cpp
   src/devices.cpp
   src/fabric.cpp
+  src/graphs.cpp
   src/memory.cpp
   src/nccl.cpp
   src/nvml.cpp
   src/streams.cpp)
-lockstep_unify(simulator)
+lockstep_unify(simulator src/graphs.cpp)  # Its members have the names of device code's macros.
 target_compile_options(simulator PRIVATE -O3)
 target_include_directories(simulator PUBLIC include)
 target_link_libraries(simulator PRIVATE Lockstep::plugin Boost::context Threads::Threads)
@@ -26,10 +27,19 @@ foreach(name IN ITEMS libcuda.so.1 libnccl.so.2 librccl.so.1 libnvidia-ml.so.1)
 endforeach()
 target_link_options(simulator INTERFACE LINKER:--disable-new-dtags)
 
+# Calling the C library for each step of a product would make the tests several times slower.
+file(STRINGS /proc/cpuinfo has_fma REGEX "^flags.* fma " LIMIT_COUNT 1)
+
+# An RCCL that brings another version of the HIP runtime with it.
+add_library(foreign_rccl MODULE src/foreign_rccl.cpp)
+target_link_libraries(foreign_rccl PRIVATE -Wl,--no-as-needed simulator)
+
 foreach(vendor IN ITEMS cuda hip)
   lockstep_gpu_plugin(sim${vendor} tests/plugins ${vendor} "the simulator")
   target_link_libraries(lockstep_sim${vendor} PRIVATE simulator)
+  target_compile_options(lockstep_sim${vendor} PRIVATE $<$<BOOL:${has_fma}>:-mfma> -fno-strict-aliasing)
 endforeach()
+add_dependencies(lockstep_simhip foreign_rccl)
 
 lockstep_device_object(probe ${PROJECT_SOURCE_DIR}/plugins/hip/probe.cu)
 add_executable(simhip_probe ${probe})

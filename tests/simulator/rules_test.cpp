@@ -218,7 +218,7 @@ struct Comm {
   }
 
   void sum(const Gpu& g) const {
-    api.all_reduce(g.other, g.other, 1, nccl::kF32, nccl::kSum, handle, g.first);
+    api.all_reduce(g.other, g.other, 1, nccl::kU8, nccl::kSum, handle, g.first);
   }
   void abort(int device) const {
     std::thread([&] { cudaSetDevice(device), api.abort(handle); }).join();

@@ -3,6 +3,7 @@
 
 #include "support/conformance.hpp"
 #include "support/ranks.hpp"
+#include "support/surroundings.hpp"
 
 namespace lockstep::test {
 namespace {
@@ -16,7 +17,9 @@ std::string built(const std::string& name) {
 TEST(Conformance, OfTheCpu) {
   const Conformance cpu = conformance({"cpu"});
   EXPECT_STATUS(cpu.outcome, 0);
-  EXPECT_EQ(cpu.count("lks.", "pass"), kCoreSet);
+  EXPECT_EQ(cpu.count("lks.", "pass"), kCoreSet + 1);
+  EXPECT_EQ(cpu.checks.at("arithmetic")["reason"], "version 1");
+  EXPECT_EQ(nlohmann::json::parse(cpu.outcome.out).at("not_tried").size(), 0);
   EXPECT_EQ(cpu.count("collectives.", "pass"), 15);
   EXPECT_EQ(cpu.checks.at("collectives.shard_sum")["reason"], "on 3 ranks");
   EXPECT_EQ(cpu.checks.at("foreign_memory")["status"], "pass");
@@ -29,13 +32,9 @@ TEST(Conformance, OfTheCpuOnOtherNumbersOfRanks) {
 }
 
 TEST(Conformance, OfTheCpuWithNarrowerVectors) {
-  for (const auto& [vectors, onednn] :
-       {std::pair("avx2", "AVX2"), std::pair("baseline", "SSE41")}) {
-    const Conformance cpu = conformance(
-        {"cpu", "--only", "lks."}, {{"LD_PRELOAD", BUILD_FOLDER "/tests/libnarrower_vectors.so"},
-                                    {"TEST_VECTORS", vectors},
-                                    {"DNNL_MAX_CPU_ISA", onednn}});
-    EXPECT_EQ(cpu.count("lks.", "pass"), kCoreSet) << cpu.outcome;
+  for (const char* isa : {"avx2", "portable"}) {
+    const Conformance cpu = conformance({"cpu", "--only", "lks."}, {{"LOCKSTEP_CPU_ISA", isa}});
+    EXPECT_EQ(cpu.count("lks.", "pass"), kCoreSet + 1) << cpu.outcome;
   }
 }
 
@@ -46,11 +45,32 @@ INSTANTIATE_TEST_SUITE_P(Of, SimulatedConformance, testing::Values("simcuda", "s
 
 // A device other than 0 shows any thread that has not been given its device.
 TEST_P(SimulatedConformance, IsWhole) {
-  const Conformance gpu = conformance({built(GetParam())}, {{"LOCKSTEP_DEVICE", "1"}});
+  const Conformance gpu = conformance(
+      {built(GetParam())}, {{"LOCKSTEP_DEVICE", "1"}, {"LOCKSTEP_SIMHIP_GRAPHS", "true"}});
   EXPECT_STATUS(gpu.outcome, 0);
   EXPECT_EQ(gpu.count("lks.", "pass"), kCoreSet + 1);
   EXPECT_EQ(gpu.count("collectives.", "pass"), 12);
-  EXPECT_EQ(gpu.checks.at("native")["status"], "pass");
+  for (const char* name : {"native", "arithmetic", "graphs"})
+    EXPECT_EQ(gpu.checks.at(name)["status"], "pass") << name;
+}
+
+TEST(Conformance, SaysWhatOneDeviceOrAnOptionLeavesUntried) {
+  const auto verdict = [](const char* only, const Variables& variables) {
+    const Outcome outcome =
+        run({BUILD_FOLDER "/bin/lockstep", "check", built("simcuda"), "--only", only}, variables);
+    EXPECT_STATUS(outcome, 0);
+    return outcome.out.substr(outcome.out.rfind("simcuda: "));
+  };
+  EXPECT_TRUE(has_all(verdict("collectives.barrier", {{"SIMULATE", "devices=1"}}),
+                      {"Not tried: collectives between ranks, since there is only one device"}));
+  EXPECT_TRUE(has_all(verdict("arithmetic", {{"LOCKSTEP_SIMCUDA_CUBLAS", "true"}}),
+                      {"Not tried: results byte for byte"}));
+}
+
+TEST(Conformance, FailsARuntimeThatLaunchesAChangedGraphAsItWas) {
+  EXPECT_EQ(conformance({built("simcuda"), "--only", "graphs"}, {{"SIMULATE", "stale_graphs=1"}})
+                .first_failure,
+            "graphs");
 }
 
 TEST(Conformance, OfAnAsynchronousPluginWithFewParts) {
@@ -128,6 +148,15 @@ INSTANTIATE_TEST_SUITE_P(
         Fault{"last_bit", "lks.divide", "element 999"},
         Fault{"overrun", "lks.relu", "beyond the end"},
         Fault{"unrepeatable", "lks.matmul", "other bits than the first time"},
+        Fault{"shared_workspace", "lks.matmul", "while another thread runs it on other values"},
+        Fault{"order_by_process", "processes", "lks.sum gives other bits in process 2"},
+        Fault{"order_by_alignment", "lks.sum", "aligned to one element: y has other bits"},
+        Fault{"other_order_than_declared", "lks.sum", "not exactly"},
+        Fault{"other_nan_than_declared", "lks.add", "is the NaN 0xffc00000, not 0x7fc00000"},
+        Fault{"terms_lost_past_2048", "lks.matmul", "k 4099"},
+        Fault{"elements_lost_past_a_million", "lks.relu", "element 1048576"},
+        Fault{"tf32_on_large_shapes", "lks.matmul", "m 512"},
+        Fault{"no_adamw", "lks.adamw", "missing from the core set"},
         Fault{"unchecked_index", "lks.gather_rows", "reports no error"},
         Fault{"wrong_reduction", "collectives.all_reduce", "77 x f32, min"},
         Fault{"no_timeout", "collectives.timeout", "hangs"}),
@@ -137,9 +166,10 @@ TEST_P(FaultyPlugin, FailsTheRuleThatItBreaks) {
   const Fault& fault = GetParam();
   const bool hangs = std::string_view(fault.reason).starts_with("still") ||
                      std::string_view(fault.reason) == "hangs";
-  const Conformance faulty =
-      conformance({built("faulty"), "--only", fault.check, "--timeout", hangs ? "4" : "60"},
-                  {{"FAULT", fault.name}, {"FAULTY_BASE", fault.base}});
+  const TemporaryFolder folder;
+  const Conformance faulty = conformance(
+      {built("faulty"), "--only", fault.check, "--timeout", hangs ? "4" : "60"},
+      {{"FAULT", fault.name}, {"FAULTY_BASE", fault.base}, {"FAULTY_MARK", folder / "mark"}});
   ASSERT_EQ(faulty.first_failure, fault.check) << faulty.outcome;
   EXPECT_TRUE(has_all(faulty.checks.at(fault.check)["reason"], {fault.reason}));
   EXPECT_NE(faulty.checks.at(fault.check)["rule"], "");
@@ -167,7 +197,8 @@ TEST_P(PluginInC, ConformsAndWorksOnTwoRanks) {
   };
   EXPECT_STATUS(on_ranks(2, rank), 0);
   const Conformance plugin = conformance({built(GetParam())});
-  EXPECT_STATUS(plugin.outcome, 0);
+  // It fails only for having a part of the core set.
+  EXPECT_EQ(plugin.count("", "fail"), computes ? kCoreSet - 1 : 0);
   EXPECT_EQ(plugin.count("lks.scale", "pass"), computes ? 1 : 0);
 }
 

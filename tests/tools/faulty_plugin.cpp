@@ -4,13 +4,19 @@
 
 #include <algorithm>
 #include <atomic>
+#include <bit>
+#include <cmath>
 #include <csignal>
 #include <cstdlib>
 #include <cstring>
+#include <filesystem>
+#include <fstream>
 #include <map>
 #include <set>
+#include <span>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include <lockstep/plugin/abi.h>
@@ -25,6 +31,7 @@ lks_plugin plugin;
 lks_backend backend;
 lks_collectives collectives;
 std::vector<lks_operation> entries;
+const void* arithmetic = nullptr;  // Only for a fault against it.
 
 float* floats(lks_buffer buffer) {  // On the cpu plugin.
   return reinterpret_cast<float*>(reinterpret_cast<char*>(buffer.memory) + buffer.offset);
@@ -52,7 +59,117 @@ std::byte* deferred_bytes(lks_buffer buffer) {
 
 void nudge(float& value) { reinterpret_cast<std::uint32_t&>(value) ^= 1U; }
 
+void declare_arithmetic() {
+  static constexpr lks_arithmetic kTable{sizeof(lks_arithmetic), [](lks_device*) { return 1U; }};
+  arithmetic = &kTable;
+}
+
+// Lets `Around` make the base's call of an f32 operation, on arguments that it may change.
+template <auto Around>
+void surround(std::string_view name, std::size_t count) {
+  static const auto kRun = entry(name).run;
+  static const std::size_t kCount = count;
+  entry(name).run = [](lks_stream* stream, const lks_call* call, lks_error* error) {
+    if (call->type != LKS_F32 || call->arguments[0].buffer.memory == nullptr)
+      return kRun(stream, call, error);
+    std::vector arguments(call->arguments, call->arguments + kCount);
+    lks_call changed = *call;
+    changed.arguments = arguments.data();
+    lks_status status = LKS_OK;
+    Around(arguments.data(), [&] { status = kRun(stream, &changed, error); });
+    return status;
+  };
+}
+
+lks_buffer buffer_at(float* values) { return {reinterpret_cast<lks_memory*>(values), 0}; }
+
+// Adds from the last term to the first, within the tolerance.
+void sum_backwards(const lks_argument* given) {
+  const int64_t length = given[3].integer;
+  const int64_t inner = given[4].integer;
+  for (int64_t i = 0; i < given[2].integer * inner; ++i) {
+    float total = 0;
+    for (int64_t j = length; j-- > 0;)
+      total += floats(given[1].buffer)[(i / inner * length + j) * inner + i % inner];
+    floats(given[0].buffer)[i] = total;
+  }
+}
+
 const std::map<std::string, void (*)()> kFaults{
+    {"shared_workspace",
+     [] {
+       surround<[](lks_argument* given, const auto& run) {
+         static std::vector<float> workspace(1 << 22);
+         float* result = floats(std::exchange(given[0].buffer, buffer_at(workspace.data())));
+         run();
+         std::this_thread::sleep_for(std::chrono::milliseconds(5));
+         std::copy_n(workspace.data(), given[3].integer * given[4].integer, result);
+       }>("lks.matmul", 8);
+     }},
+    {"order_by_process",
+     [] {
+       follow<[](const lks_argument* given) {
+         // As random as a choice by timing, but the test must repeat.
+         static const bool kIsBackwards = std::filesystem::remove(std::getenv("FAULTY_MARK")) ||
+                                          !std::ofstream(std::getenv("FAULTY_MARK"));
+         if (kIsBackwards) sum_backwards(given);
+       }>("lks.sum");
+     }},
+    {"order_by_alignment",
+     [] {
+       follow<[](const lks_argument* given) {
+         if (given[1].buffer.offset % 16 != 0) sum_backwards(given);
+       }>("lks.sum");
+     }},
+    {"other_order_than_declared",
+     [] {
+       declare_arithmetic();
+       follow<[](const lks_argument* given) {
+         if (3 < given[3].integer) sum_backwards(given);
+       }>("lks.sum");
+     }},
+    {"other_nan_than_declared",
+     [] {
+       declare_arithmetic();
+       follow<[](const lks_argument* given) {
+         for (float& value : std::span(floats(given[0].buffer), given[3].integer))
+           value = std::isnan(value) ? -value : value;
+       }>("lks.add");
+     }},
+    {"terms_lost_past_2048",
+     [] {
+       surround<[](lks_argument* given, const auto& run) {
+         if (given[6].integer == 1 && given[7].integer == 0)
+           given[5].integer = std::min<int64_t>(given[5].integer, 2048);
+         run();
+       }>("lks.matmul", 8);
+     }},
+    {"elements_lost_past_a_million",
+     [] {
+       surround<[](lks_argument* given, const auto& run) {
+         given[2].integer = std::min<int64_t>(given[2].integer, 1 << 20);
+         run();
+       }>("lks.relu", 3);
+     }},
+    {"tf32_on_large_shapes",
+     [] {
+       surround<[](lks_argument* given, const auto& run) {
+         const int64_t m = given[3].integer;
+         const int64_t k = given[5].integer;
+         std::vector<float> rounded(floats(given[1].buffer), floats(given[1].buffer) + m * k);
+         for (float& value : rounded)
+           value =
+               std::bit_cast<float>((std::bit_cast<std::uint32_t>(value) + 0x1000) & 0xFFFFE000);
+         if (m % 256 == 0 && k % 256 == 0 && k != 0) given[1].buffer = buffer_at(rounded.data());
+         run();
+       }>("lks.matmul", 8);
+     }},
+    {"no_adamw",
+     [] {
+       std::erase_if(entries, [](const lks_operation& each) {
+         return each.name == std::string_view("lks.adamw");
+       });
+     }},
     {"short_collectives_table",
      [] {
        collectives.struct_size = offsetof(lks_collectives, communicator_check);
@@ -171,7 +288,7 @@ const std::map<std::string, void (*)()> kFaults{
        };
      }},
     {"wrong_signature", [] { entry("lks.add").signature = "update y, read a, read b, int count"; }},
-    {"wrong_result", [] { entry("lks.add").run = entry("lks.subtract").run; }},
+    {"wrong_result", [] { entry("lks.add").data = entry("lks.subtract").data; }},
     {"last_bit",
      [] {
        follow<[](const lks_argument* given) {
@@ -228,6 +345,7 @@ const void* extension(const char* name) {
     return lks_operations{sizeof(lks_operations), list.data()};
   }();
   if (std::string_view(name) == LKS_EXTENSION_OPERATIONS) return &kOperations;
+  if (std::string_view(name) == LKS_EXTENSION_ARITHMETIC) return arithmetic;
   return std::string_view(name) == LKS_EXTENSION_COLLECTIVES && collectives.struct_size > 0
              ? &collectives
              : nullptr;

@@ -1,9 +1,11 @@
 // `lockstep check`.
 #include <CLI/CLI.hpp>
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
 #include <map>
+#include <set>
 
 #include <lockstep/detail/plugins.hpp>
 
@@ -31,9 +33,12 @@ int check_plugin(const check::SuiteOptions& options, bool as_json) {
   std::map<std::string_view, int> counts{
       {check::kPass, 0}, {check::kFail, 0}, {check::kNotSupported, 0}};
   bool can_train = true;
+  std::set<std::string> not_tried;
+  if (!options.only.empty()) not_tried.emplace("the checks that --only leaves out");
   check::run_suite(options, [&](const check::Result& result) {
     ++counts.at(result.status);
     can_train = can_train && !result.reason.ends_with("which training needs");
+    if (!result.not_tried.empty()) not_tried.insert(result.not_tried);
     results.push_back({{"name", result.name},
                        {"rule", result.rule},
                        {"status", result.status},
@@ -44,12 +49,14 @@ int check_plugin(const check::SuiteOptions& options, bool as_json) {
     const nlohmann::ordered_json all{{"name", detail::backend_in(options.file)},
                                      {"path", options.file.string()},
                                      {"passed", counts[check::kFail] == 0},
+                                     {"not_tried", not_tried},
                                      {"checks", results}};
     fmt::print("{}\n", all.dump(2, ' ', false, nlohmann::json::error_handler_t::replace));
   } else {
-    fmt::print("{}: {} passed, {} failed, {} not supported{}\n", detail::backend_in(options.file),
-               counts[check::kPass], counts[check::kFail], counts[check::kNotSupported],
-               can_train ? "" : ". It lacks part of the core set.");
+    fmt::print("{}: {} passed, {} failed, {} not supported{}{}{}\n",
+               detail::backend_in(options.file), counts[check::kPass], counts[check::kFail],
+               counts[check::kNotSupported], can_train ? "" : ". It lacks part of the core set",
+               not_tried.empty() ? "" : ". Not tried: ", fmt::join(not_tried, "; "));
   }
   return counts[check::kFail] == 0 ? 0 : 1;
 }

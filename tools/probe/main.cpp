@@ -55,9 +55,9 @@ void describe_tables(const Tables& loaded, Json& plugin) {
                                  {"default", text_of(option.default_value)},
                                  {"help", text_of(option.help)}});
   }
-  for (const char* name :
-       {LKS_EXTENSION_OPERATIONS, LKS_EXTENSION_COLLECTIVES, LKS_EXTENSION_FOREIGN_MEMORY,
-        LKS_EXTENSION_NATIVE, LKS_EXTENSION_HEALTH}) {
+  for (const char* name : {LKS_EXTENSION_OPERATIONS, LKS_EXTENSION_COLLECTIVES,
+                           LKS_EXTENSION_FOREIGN_MEMORY, LKS_EXTENSION_NATIVE, LKS_EXTENSION_HEALTH,
+                           LKS_EXTENSION_ARITHMETIC, LKS_EXTENSION_GRAPHS}) {
     if (descriptor.extension != nullptr && descriptor.extension(name) != nullptr)
       plugin["extensions"].push_back(name);
   }

@@ -72,6 +72,18 @@ lks_stream* stream_of(const Runtime& runtime, Lane lane) noexcept {
   return Internals::core(runtime).device.stream(lane);
 }
 
+void trim_memory(const Runtime& runtime) noexcept { Internals::core(runtime).memory.trim(); }
+
+bool is_only_handle(const Buffer& buffer) noexcept {
+  return Internals::handle(buffer).use_count() == 1;
+}
+
+Buffer joined(const Buffer& a, const Buffer& b) noexcept {
+  const bool follows =
+      Internals::handle(a) == Internals::handle(b) && a.offset() + a.size() == b.offset();
+  return follows ? Internals::hull(a, b) : Buffer();
+}
+
 lks_buffer place_of(const Buffer& buffer) noexcept {
   return {Internals::allocation(buffer)->block.memory, buffer.offset()};
 }

@@ -46,6 +46,19 @@ void check_sides(const Runtime& runtime, std::string_view name, const Buffer& bu
               fmt::format("{}: the source has {} bytes and the target {}", name, from, to));
 }
 
+// The host's copy is several times slower than a device's link, so the workers share it.
+void copy_on_host(const Runtime& runtime, std::byte* to, std::span<const std::byte> from) {
+  constexpr std::size_t kPiece = std::size_t{1} << 20U;
+  auto piece = [&](std::uint64_t index) {
+    const auto rest = from.subspan(index * kPiece);
+    std::copy_n(rest.data(), std::min(kPiece, rest.size()), to + index * kPiece);
+  };
+  const auto run = [](void* self, std::uint64_t index) {
+    (*static_cast<decltype(piece)*>(self))(index);
+  };
+  Internals::core(runtime).pool.loops.run((from.size() + kPiece - 1) / kPiece, run, &piece);
+}
+
 }  // namespace
 
 void run_staged(const Runtime& runtime, const Instruction& instruction,
@@ -103,15 +116,15 @@ void run_staged(const Runtime& runtime, const Instruction& instruction,
 void Runtime::write(const Buffer& to, std::span<const std::byte> from) const {
   detail::check_sides(*this, "write", to, to.size(), from.size());
   const Buffer staging = detail::allocate(*this, detail::MemoryKind::staging, from.size());
-  std::ranges::copy(from, detail::Internals::allocation(staging)->block.host);
+  detail::copy_on_host(*this, detail::host_address(staging), from);
   detail::transfer(*this, "write", to, staging);
 }
 
 void Runtime::read(std::span<std::byte> to, const Buffer& from) const {
   detail::check_sides(*this, "read", from, to.size(), from.size());
   const Use use{&from, Access::read};
-  detail::await(*this, {&use, 1}, [to](const detail::Context& context) {
-    std::copy_n(context.bindings[0].host, to.size(), to.begin());
+  detail::await(*this, {&use, 1}, [this, &to](const detail::Context& context) {
+    detail::copy_on_host(*this, to.data(), {context.bindings[0].host, to.size()});
   });
 }
 

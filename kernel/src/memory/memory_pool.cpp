@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <thread>
 #include <utility>
 
 #include "errors/forking.hpp"
@@ -174,28 +173,17 @@ void MemoryPool::take_back(Allocation& allocation) noexcept {
       const std::scoped_lock lock(mutex_);
       extents_.erase(number_of(allocation.wrapped_address));
     }
-    if (allocation.deleter) run_deleter(std::move(allocation.deleter));
+    if (!allocation.deleter) return;
+    // Freeing device memory waits for the whole device, and so for peers. The poller must not.
+    if (!device_.asynchronous() || !InsideInstruction::now())
+      return std::exchange(allocation.deleter, nullptr)();
+    deleters_.run(std::move(allocation.deleter));
   } else if (block.capacity > 0) {
     const std::scoped_lock lock(mutex_);
     cache_[static_cast<std::size_t>(allocation.kind)][block.capacity].push_back(block);
     used_bytes_ -= block.capacity;
     cached_bytes_ += block.capacity;
   }
-}
-
-// Freeing device memory waits for the whole device, and so for peers. The poller must not.
-void MemoryPool::run_deleter(std::function<void()> deleter) noexcept {
-  if (!device_.asynchronous() || !InsideInstruction::now()) return deleter();
-  ++*running_deleters_;
-  std::thread([running = running_deleters_, deleter = std::move(deleter)] {
-    deleter();
-    if (--*running == 0) running->notify_all();
-  }).detach();
-}
-
-void MemoryPool::await_deleters() const noexcept {
-  for (int count = 0; (count = *running_deleters_) > 0 && !device_.abandoned();)
-    running_deleters_->wait(count);
 }
 
 void MemoryPool::trim() noexcept {

@@ -15,6 +15,7 @@
 
 #include <lockstep/os/backoff.hpp>
 #include <lockstep/os/doorbell.hpp>
+#include <lockstep/os/serial_queue.hpp>
 
 #include "memory/allocation.hpp"
 #include "plugins/device.hpp"
@@ -46,8 +47,9 @@ class MemoryPool {
   // Frees an allocation whose balance has reached zero. This may destroy the pool.
   static void free(Allocation* allocation, bool was_held) noexcept;
 
-  // For the deleters that run on threads of their own.
-  void await_deleters() const noexcept;
+  void await_deleters() const {
+    if (!device_.abandoned()) deleters_.wait();
+  }
 
   // Frees the cached blocks.
   void trim() noexcept;
@@ -64,13 +66,12 @@ class MemoryPool {
   [[nodiscard]] Block take_block(MemoryKind kind, std::size_t capacity);
   [[nodiscard]] Block request_block(MemoryKind kind, std::size_t capacity);
   void take_back(Allocation& allocation) noexcept;
-  void run_deleter(std::function<void()> deleter) noexcept;
   [[nodiscard]] const Extent* overlap(const void* address, std::size_t bytes) const;
 
   Device& device_;
   os::Doorbell& waiters_;
   std::atomic<std::size_t> held_bytes_{0};
-  const std::shared_ptr<std::atomic<int>> running_deleters_ = std::make_shared<std::atomic<int>>(0);
+  os::SerialQueue deleters_;  // Of wrapped memory.
 
   os::SpinLock mutex_;  // Guards the rest.
   std::array<std::unordered_map<std::size_t, std::vector<Block>>, 2>

@@ -74,6 +74,11 @@ Tables read_tables(const lks_plugin& given) {
     LOCKSTEP_REQUIRE(entry.name != nullptr ? entry.name : "an operation", entry.name,
                      entry.signature, entry.run);
 
+  tables.arithmetic = extension<lks_arithmetic>(plugin, LKS_EXTENSION_ARITHMETIC);
+  if (const auto& a = tables.arithmetic) LOCKSTEP_REQUIRE(LKS_EXTENSION_ARITHMETIC, (*a).version);
+  tables.graphs = extension<lks_graphs>(plugin, LKS_EXTENSION_GRAPHS);
+  if (const auto& g = tables.graphs)
+    LOCKSTEP_REQUIRE(LKS_EXTENSION_GRAPHS, (*g).capture_begin, (*g).capture_end);
   tables.collectives = extension<lks_collectives>(plugin, LKS_EXTENSION_COLLECTIVES);
   if (tables.collectives) {
     const lks_collectives& c = *tables.collectives;

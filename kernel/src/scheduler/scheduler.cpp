@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <pthread.h>
 
+#include <algorithm>
 #include <thread>
 
 #include <lockstep/os/backoff.hpp>
@@ -24,8 +25,11 @@ constexpr std::chrono::milliseconds kPollCheckPeriod{30};
 // How many successors a worker runs in a row before it looks at older work.
 constexpr int kLongestRun = 256;
 
+thread_local void (*submit_held_back)() = nullptr;
+
 void check_outside(std::string_view action) {
   check_not_forked();
+  if (submit_held_back != nullptr) std::exchange(submit_held_back, nullptr)();
   if (!InsideInstruction::now()) return;
   throw Error(
       ErrorCode::invalid_argument,
@@ -33,7 +37,13 @@ void check_outside(std::string_view action) {
                   action));
 }
 
+bool is_small(const Node& node) {
+  return std::ranges::all_of(node.bindings, [](const Binding& each) { return each.size <= 4096; });
+}
+
 }  // namespace
+
+void hold_back(void (*submit_them)()) noexcept { submit_held_back = submit_them; }
 
 Scheduler::Scheduler(ThreadPool& pool, Device& device, MemoryPool& memory,
                      std::size_t held_bytes_limit, Tracer* tracer)
@@ -77,9 +87,13 @@ void Scheduler::submit(const Instruction& instruction) {
   if (node.blockers.fetch_sub(1) == 1) {
     // Issuing to a device takes less time than handing the node to another thread would.
     const bool issue = node.asynchronous && node.lane != Lane::communication;
-    const bool start = node.asynchronous && !issue;
+    // So does posting a few bytes, which then travel while this thread goes on.
+    const bool start = node.lane == Lane::communication && (node.asynchronous || is_small(node));
     if (Node* ready = issue ? executor_.run(node) : &node) executor_.publish(*ready);
-    if (start) executor_.poll();
+    if (start) {
+      const os::DefaultFloatMode mode;
+      executor_.poll();
+    }
   }
   // Read again: a stop that came meanwhile may have missed this node.
   if (stopped_) drain(false);

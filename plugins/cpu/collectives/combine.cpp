@@ -47,10 +47,8 @@ constexpr std::size_t kBlock = 4096;
 
 }  // namespace
 
-HWY_EXPORT(kernel_of);
-
-Combiner::Combiner(lks_type type, int reduction)
-    : kernel_(HWY_DYNAMIC_DISPATCH(kernel_of)(type, reduction)) {}
+Combiner::Combiner(Isa isa, lks_type type, int reduction)
+    : kernel_(LOCKSTEP_CPU_VERSION(kernel_of, isa)(type, reduction)) {}
 
 void Combiner::operator()(std::byte* out, std::span<const Term> terms, std::size_t offset,
                           std::size_t size) const {

@@ -7,13 +7,15 @@
 #include <lockstep/collectives/tree_layout.hpp>
 #include <lockstep/plugin/abi.h>
 
+#include "isa.hpp"
+
 namespace lockstep::cpu {
 
 using collectives::Term;
 
 class Combiner {
  public:
-  Combiner(lks_type type, int reduction);
+  Combiner(Isa isa, lks_type type, int reduction);
 
   // Combines the bytes [offset, offset + size) of the terms in the order of the shard tree. The
   // terms are in order and make up one subtree. `out` may be those very bytes of a term.

@@ -14,8 +14,8 @@ namespace lockstep::cpu {
 
 class Communicator final : public plugin::Communicator {
  public:
-  Communicator(Device& /*device*/, const lks_group& group)
-      : group_(group), by_rank_(group.size, group.size) {}
+  Communicator(Device& device, const lks_group& group)
+      : group_(group), by_rank_(group.size, group.size), scratch_{device.isa()} {}
 
   [[nodiscard]] std::unique_ptr<plugin::Request> start(plugin::Stream& stream,
                                                        const lks_collective& collective) override;

@@ -17,7 +17,7 @@ class Reduction : public Rounds {
         layout(tree),
         inputs(scratch.inputs),
         terms(scratch.terms),
-        combine(collective.type, collective.reduction),
+        combine(scratch.isa, collective.type, collective.reduction),
         bytes(collective.count * plugin::type_size(collective.type)),
         output(Pointer(collective.output).as()),
         root(collective.kind == LKS_REDUCE ? collective.root : -1) {

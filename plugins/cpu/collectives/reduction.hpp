@@ -20,8 +20,9 @@ using collectives::TreeLayout;
 
 // What a reduction would otherwise allocate each time. Only one is open at a time.
 struct ReductionScratch {
-  std::vector<Term> inputs;
-  std::vector<Term> terms;
+  Isa isa;  // That it combines with.
+  std::vector<Term> inputs{};
+  std::vector<Term> terms{};
 };
 
 [[nodiscard]] std::unique_ptr<plugin::Request> start_reduction(Group& group,

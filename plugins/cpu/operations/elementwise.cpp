@@ -15,7 +15,7 @@ void map(const Stream& stream, lks_type type, int64_t count, Function function, 
          Inputs... inputs) {
   visit_float(type, [&]<class T>(T) {
     spread_lanes<T>(stream, count, [=](auto d, int64_t i) {
-      hn::StoreU(function(d, hn::LoadU(d, inputs.template as<T>() + i)...), d, y.as<T>() + i);
+      store_result(function(d, hn::LoadU(d, inputs.template as<T>() + i)...), d, y.as<T>() + i);
     });
   });
 }
@@ -76,7 +76,7 @@ void add_bias(Stream& stream, lks_type type, Pointer y, Pointer x, Pointer bias,
         for_lanes<T>(0, columns, [=](auto d, int64_t i) {
           const auto sum =
               hn::Add(hn::LoadU(d, x.as<T>() + start + i), hn::LoadU(d, bias.as<T>() + i));
-          hn::StoreU(sum, d, y.as<T>() + start + i);
+          store_result(sum, d, y.as<T>() + start + i);
         });
       }
     });
@@ -105,9 +105,7 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace lockstep::cpu {
 
-HWY_EXPORT(list);
-
-OperationList elementwise_operations() { return HWY_DYNAMIC_DISPATCH(list)(); }
+OperationList elementwise_operations(Isa isa) { return LOCKSTEP_CPU_VERSION(list, isa)(); }
 
 }  // namespace lockstep::cpu
 #endif

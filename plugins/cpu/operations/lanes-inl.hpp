@@ -8,12 +8,28 @@
 
 #include <hwy/highway.h>
 
+#include <limits>
+
 #include "operations/operations.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace lockstep::cpu::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
+
+// As plugin::canonical, for each lane.
+template <class Vector>
+HWY_INLINE Vector canonical(Vector values) {
+  const hn::DFromV<Vector> d;
+  const auto nan = hn::Set(d, std::numeric_limits<hn::TFromD<decltype(d)>>::quiet_NaN());
+  return hn::IfThenElse(hn::Eq(values, values), values, nan);
+}
+
+// Writes values that an operation gives.
+template <class D>
+HWY_INLINE void store_result(hn::Vec<D> values, D d, hn::TFromD<D>* to) {
+  hn::StoreU(canonical(values), d, to);
+}
 
 // Calls body(d, i) for the vector of tag d at element i: full ones, and then single lanes. The body
 // is taken by value, so that no store can be thought to change what it has captured.

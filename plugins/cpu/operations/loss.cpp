@@ -3,51 +3,40 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
-#include <limits>
+
+#include <lockstep/plugin/elementary.h>
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "operations/loss.cpp"
 #include <hwy/foreach_target.h>
-// Highway wants foreach_target.h first.
-#include <hwy/contrib/math/math-inl.h>
 
-#include "operations/lanes-inl.hpp"
+#include "operations/tree_sum-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace lockstep::cpu::HWY_NAMESPACE {
 namespace {
 
-// The sum of exp(logit - peak) over a row, and that peak. If `terms` is given, it gets the terms.
+// The greatest of a row, and the sum of exp(logit - peak). A NaN reaches the sum.
 struct Normalizer {
   float peak;
-  double sum;
+  float total;
 };
 
+// If `terms` is given, it gets the terms of the sum.
 Normalizer normalizer_of(const float* logits, int64_t classes, float* terms) {
-  constexpr int64_t kBatch = 256;
-  constexpr float kUnderflow = -200;  // Its exponential is 0, and unlike -infinity in Exp's range.
-  const hn::CappedTag<float, 16> d;
-  const auto lanes = static_cast<int64_t>(hn::Lanes(d));
-
-  Normalizer result{*std::max_element(logits, logits + classes), 0};
-  bool undefined = false;
-  std::array<float, kBatch> batch;
-  for (int64_t start = 0; start < classes; start += kBatch) {
-    const int64_t size = std::min(kBatch, classes - start);
-    for (int64_t i = 0; i < size; ++i) {
-      const float shifted = logits[start + i] - result.peak;
-      undefined |= std::isnan(shifted);
-      batch[i] = shifted > kUnderflow ? shifted : kUnderflow;
-    }
-    std::fill(batch.data() + size, batch.data() + (size + lanes - 1) / lanes * lanes, kUnderflow);
-    for (int64_t i = 0; i < size; i += lanes)
-      hn::StoreU(hn::Exp(d, hn::LoadU(d, &batch[i])), d, &batch[i]);
-    for (int64_t i = 0; i < size; ++i) result.sum += batch[i];
-    if (terms != nullptr) std::copy_n(batch.data(), size, terms + start);
-  }
-  if (undefined) result.sum = std::numeric_limits<double>::quiet_NaN();
-  return result;
+  constexpr int64_t kGroup = 16;  // Few classes are rounded up to a whole vector.
+  float peak = logits[0];
+  for (int64_t i = 1; i < classes; ++i) peak = logits[i] > peak ? logits[i] : peak;
+  const auto of_run = [=](plugin::Range run) {
+    std::array<float, kLongestRun> values;
+    const int64_t groups = (run.size() + kGroup - 1) / kGroup;
+    std::fill_n(&values[(groups - 1) * kGroup], kGroup, peak);
+    std::copy_n(logits + run.begin, run.size(), values.data());
+    for (int64_t i = 0; i < groups * kGroup; ++i) values[i] = lks_exp(values[i] - peak);
+    if (terms != nullptr) std::copy_n(values.data(), run.size(), terms + run.begin);
+    return sum_of_run(values.data(), run.size());
+  };
+  return {peak, sum_in_runs({0, classes}, of_run)};
 }
 
 // Calls body(row, label) for each row.
@@ -71,9 +60,8 @@ void forward(Stream& stream, lks_type /*type*/, Pointer losses, Pointer logits, 
              int64_t rows, int64_t classes) {
   for_rows(stream, labels, rows, classes, [&](int64_t row, int64_t label) {
     const float* values = logits.as<float>() + row * classes;
-    const auto [peak, sum] = normalizer_of(values, classes, nullptr);
-    losses.as<float>()[row] =
-        static_cast<float>(std::log(sum) + (static_cast<double>(peak) - values[label]));
+    const auto [peak, total] = normalizer_of(values, classes, nullptr);
+    losses.as<float>()[row] = plugin::canonical(lks_log(total) + (peak - values[label]));
   });
 }
 
@@ -81,11 +69,12 @@ void backward(Stream& stream, lks_type /*type*/, Pointer dlogits, Pointer logits
               int64_t rows, int64_t classes, double scale) {
   for_rows(stream, labels, rows, classes, [&](int64_t row, int64_t label) {
     float* gradient = dlogits.as<float>() + row * classes;
-    const double sum = normalizer_of(logits.as<float>() + row * classes, classes, gradient).sum;
-    const double at_label = (gradient[label] / sum - 1) * scale;
-    const auto factor = static_cast<float>(scale / sum);
-    for (int64_t i = 0; i < classes; ++i) gradient[i] *= factor;
-    gradient[label] = static_cast<float>(at_label);
+    const float total = normalizer_of(logits.as<float>() + row * classes, classes, gradient).total;
+    const auto factor = static_cast<float>(scale);
+    const float at_label = (gradient[label] / total - 1) * factor;
+    for (int64_t i = 0; i < classes; ++i)
+      gradient[i] = plugin::canonical(gradient[i] / total * factor);
+    gradient[label] = plugin::canonical(at_label);
   });
 }
 
@@ -104,9 +93,7 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace lockstep::cpu {
 
-HWY_EXPORT(list);
-
-OperationList loss_operations() { return HWY_DYNAMIC_DISPATCH(list)(); }
+OperationList loss_operations(Isa isa) { return LOCKSTEP_CPU_VERSION(list, isa)(); }
 
 }  // namespace lockstep::cpu
 #endif

@@ -25,7 +25,7 @@ void fill(Stream& stream, lks_type type, Pointer y, int64_t count, int64_t bits)
 
 template <class To, class From>
 void convert_run(To* HWY_RESTRICT to, const From* HWY_RESTRICT from, int64_t count) {
-  for (int64_t i = 0; i < count; ++i) to[i] = plugin::convert<To>(from[i]);
+  for (int64_t i = 0; i < count; ++i) to[i] = plugin::canonical(plugin::convert<To>(from[i]));
 }
 
 void cast(Stream& stream, lks_type type, Pointer y, Pointer x, int64_t count, int64_t from) {
@@ -71,9 +71,7 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace lockstep::cpu {
 
-HWY_EXPORT(list);
-
-OperationList movement_operations() { return HWY_DYNAMIC_DISPATCH(list)(); }
+OperationList movement_operations(Isa isa) { return LOCKSTEP_CPU_VERSION(list, isa)(); }
 
 }  // namespace lockstep::cpu
 #endif

@@ -1,5 +1,4 @@
-// The CPU's operations, one list for each file. Each list is that of the widest instruction set
-// which the processor has, so no call pays for the choice.
+// The CPU's operations, one list for each file and instruction set.
 #pragma once
 
 #include <cstdint>
@@ -19,12 +18,15 @@ using plugin::OperationList;
 using plugin::visit_float;
 using std::int64_t;
 
-[[nodiscard]] OperationList elementwise_operations();
-[[nodiscard]] OperationList loss_operations();
-[[nodiscard]] OperationList matmul_operations();
-[[nodiscard]] OperationList movement_operations();
-[[nodiscard]] OperationList optimizer_operations();
-[[nodiscard]] OperationList random_operations();
-[[nodiscard]] OperationList reduction_operations();
+[[nodiscard]] OperationList elementwise_operations(Isa isa);
+[[nodiscard]] OperationList loss_operations(Isa isa);
+[[nodiscard]] OperationList matmul_operations(Isa isa);
+[[nodiscard]] OperationList movement_operations(Isa isa);
+[[nodiscard]] OperationList optimizer_operations(Isa isa);
+[[nodiscard]] OperationList random_operations(Isa isa);
+[[nodiscard]] OperationList reduction_operations(Isa isa);
+
+// The plugin's table. Each entry runs the version that its stream's device has chosen.
+[[nodiscard]] const lks_operations& operations();
 
 }  // namespace lockstep::cpu

@@ -24,8 +24,8 @@ void sgd(Stream& stream, lks_type /*type*/, Pointer weights, Pointer velocities,
     if (single(decay) != 0) gradient = hn::Add(gradient, times(single(decay), weight));
     const auto velocity =
         hn::Add(times(single(momentum), hn::LoadU(d, velocities.as<float>() + i)), gradient);
-    hn::StoreU(velocity, d, velocities.as<float>() + i);
-    hn::StoreU(hn::Sub(weight, times(single(rate), velocity)), d, weights.as<float>() + i);
+    store_result(velocity, d, velocities.as<float>() + i);
+    store_result(hn::Sub(weight, times(single(rate), velocity)), d, weights.as<float>() + i);
   });
 }
 
@@ -36,7 +36,7 @@ void adamw(Stream& stream, lks_type /*type*/, Pointer weights, Pointer firsts, P
     const auto blend = [&](double beta, Pointer average, auto value) {
       const auto result = hn::Add(times(single(beta), hn::LoadU(d, average.as<float>() + i)),
                                   times(single(1 - beta), value));
-      hn::StoreU(result, d, average.as<float>() + i);
+      store_result(result, d, average.as<float>() + i);
       return result;
     };
     const auto gradient = hn::LoadU(d, gradients.as<float>() + i);
@@ -45,8 +45,8 @@ void adamw(Stream& stream, lks_type /*type*/, Pointer weights, Pointer firsts, P
     const auto divisor = hn::Add(hn::Div(hn::Sqrt(second), hn::Set(d, single(correction))),
                                  hn::Set(d, single(epsilon)));
     const auto kept = times(single(keep), hn::LoadU(d, weights.as<float>() + i));
-    hn::StoreU(hn::Sub(kept, times(single(step), hn::Div(first, divisor))), d,
-               weights.as<float>() + i);
+    store_result(hn::Sub(kept, times(single(step), hn::Div(first, divisor))), d,
+                 weights.as<float>() + i);
   });
 }
 
@@ -63,9 +63,7 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace lockstep::cpu {
 
-HWY_EXPORT(list);
-
-OperationList optimizer_operations() { return HWY_DYNAMIC_DISPATCH(list)(); }
+OperationList optimizer_operations(Isa isa) { return LOCKSTEP_CPU_VERSION(list, isa)(); }
 
 }  // namespace lockstep::cpu
 #endif

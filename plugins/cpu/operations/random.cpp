@@ -1,8 +1,8 @@
 // Operations that draw on Philox.
 #include <array>
 #include <cmath>
-#include <numbers>
 
+#include <lockstep/plugin/elementary.h>
 #include <lockstep/plugin/philox.h>
 
 #undef HWY_TARGET_INCLUDE
@@ -46,24 +46,26 @@ void uniform(Stream& stream, lks_type /*type*/, Pointer y, int64_t count, double
     for_lanes<float>(0, size, [=](auto d, int64_t i) {
       const auto value =
           hn::Add(hn::Set(d, lowest), hn::Mul(hn::LoadU(d, units + i), hn::Set(d, width)));
-      hn::StoreU(hn::Min(value, hn::Set(d, highest)), d, y.as<float>() + start + i);
+      const auto is_below = hn::Lt(value, hn::Set(d, static_cast<float>(high)));
+      store_result(hn::IfThenElse(is_below, value, hn::Set(d, highest)), d,
+                   y.as<float>() + start + i);
     });
   });
 }
 
 void normal(Stream& stream, lks_type /*type*/, Pointer y, int64_t count, double mean,
             double deviation, int64_t key, int64_t id, int64_t counter) {
-  const auto value = [=](float standard) {
-    return static_cast<float>(mean) + static_cast<float>(deviation) * standard;
-  };
-  draw(stream, count, key, id, counter, [&](int64_t start, int64_t size, const float* units) {
-    float* out = y.as<float>() + start;
-    for (int64_t i = 0; i < size; i += 2) {
-      const float radius = std::sqrt(-2 * std::log(1 - units[i]));
-      const float angle = 2 * std::numbers::pi_v<float> * units[i + 1];
-      out[i] = value(radius * std::cos(angle));
-      if (i + 1 < size) out[i + 1] = value(radius * std::sin(angle));
+  const auto centre = static_cast<float>(mean);
+  const auto width = static_cast<float>(deviation);
+  draw(stream, count, key, id, counter, [=](int64_t start, int64_t size, const float* units) {
+    std::array<float, kBatch> values;
+    for (int64_t i = 0; i < (size + 1) / 2; ++i) {
+      const float radius = std::sqrt(-2 * lks_log(1 - units[2 * i]));
+      const float angle = 2 * units[2 * i + 1];
+      values[2 * i] = plugin::canonical(centre + width * (radius * lks_cospi(angle)));
+      values[2 * i + 1] = plugin::canonical(centre + width * (radius * lks_sinpi(angle)));
     }
+    std::copy_n(values.data(), size, y.as<float>() + start);
   });
 }
 
@@ -75,7 +77,7 @@ void dropout(Stream& stream, lks_type /*type*/, Pointer y, Pointer x, int64_t co
     for_lanes<float>(0, size, [=](auto d, int64_t i) {
       const auto dropped = hn::Lt(hn::LoadU(d, units + i), hn::Set(d, threshold));
       const auto kept = hn::Mul(hn::LoadU(d, x.as<float>() + start + i), hn::Set(d, gain));
-      hn::StoreU(hn::IfThenZeroElse(dropped, kept), d, y.as<float>() + start + i);
+      store_result(hn::IfThenZeroElse(dropped, kept), d, y.as<float>() + start + i);
     });
   });
 }
@@ -96,9 +98,7 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace lockstep::cpu {
 
-HWY_EXPORT(list);
-
-OperationList random_operations() { return HWY_DYNAMIC_DISPATCH(list)(); }
+OperationList random_operations(Isa isa) { return LOCKSTEP_CPU_VERSION(list, isa)(); }
 
 }  // namespace lockstep::cpu
 #endif

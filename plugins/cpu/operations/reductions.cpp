@@ -1,6 +1,7 @@
 // Sum, max and argmax over the middle axis of x[outer][length][inner].
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <vector>
 
@@ -8,14 +9,14 @@
 #define HWY_TARGET_INCLUDE "operations/reductions.cpp"
 #include <hwy/foreach_target.h>
 
-#include "operations/lanes-inl.hpp"
+#include "operations/tree_sum-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace lockstep::cpu::HWY_NAMESPACE {
 namespace {
 
 // A tile is up to kWidth neighbouring columns of a band of rows. Tiles are the pieces of parallel
-// work, and their partial results are merged in order, so the threads never affect the bits.
+// work, and a band is a subtree of the sum, so the threads never affect the bits.
 constexpr int64_t kWidth = 256;
 
 struct Sizes {
@@ -35,7 +36,7 @@ void reduce(const Stream& stream, Result* y, const T* x, Sizes sizes) {
   if (outputs == 0) return;
   const int64_t width = std::min(inner, kWidth);
   const int64_t strips = (inner + width - 1) / width;
-  const int64_t height = rows_per_piece(width);
+  const auto height = static_cast<int64_t>(std::bit_floor<std::uint64_t>(rows_per_piece(width)));
   const int64_t bands = std::max<int64_t>(1, (length + height - 1) / height);
   std::vector<Partial> partials(bands > 1 ? bands * outputs : 0);
 
@@ -57,9 +58,11 @@ void reduce(const Stream& stream, Result* y, const T* x, Sizes sizes) {
            for (int64_t tile = begin; tile < end; ++tile) run_tile(tile);
          });
   if (bands == 1) return;
-  for (int64_t band = 1; band < bands; ++band) {
-    for (int64_t i = 0; i < outputs; ++i)
-      partials[i] = Reducer::merge(partials[i], partials[band * outputs + i]);
+  for (int64_t apart = 1; apart < bands; apart *= 2) {
+    for (int64_t band = 0; band + apart < bands; band += 2 * apart) {
+      for (int64_t i = band * outputs; i < (band + 1) * outputs; ++i)
+        partials[i] = Reducer::merge(partials[i], partials[i + apart * outputs]);
+    }
   }
   std::transform(partials.data(), partials.data() + outputs, y, Reducer::result);
 }
@@ -68,32 +71,41 @@ template <class T>
 struct Sum {
   using Partial = T;
 
+  // NOLINTNEXTLINE(misc-no-recursion): as deep as the tree.
   static void add_rows(const T* x, int64_t rows, int64_t stride, int64_t columns, T* sums) {
-    std::fill_n(sums, columns, T{0});
-    for (const T* row = x; rows-- > 0; row += stride) {
+    if (rows == 1) {
+      std::copy_n(x, columns, sums);
+    } else if (rows == 8) {
       for_lanes<T>(0, columns, [=](auto d, int64_t i) {
-        hn::StoreU(hn::Add(hn::LoadU(d, sums + i), hn::LoadU(d, row + i)), d, sums + i);
+        const auto two = [=](int64_t row) {
+          return hn::Add(hn::LoadU(d, x + row * stride + i),
+                         hn::LoadU(d, x + (row + 1) * stride + i));
+        };
+        hn::StoreU(hn::Add(hn::Add(two(0), two(2)), hn::Add(two(4), two(6))), d, sums + i);
       });
+    } else {
+      const int64_t split = plugin::split_of({0, rows});
+      std::array<T, kWidth> later;
+      add_rows(x, split, stride, columns, sums);
+      add_rows(x + split * stride, rows - split, stride, columns, later.data());
+      for (int64_t i = 0; i < columns; ++i) sums[i] += later[i];
     }
   }
 
   static void tile(const T* x, int64_t /*first*/, int64_t rows, int64_t stride, int64_t columns,
                    T* sums) {
-    // A contiguous run is folded to a fixed width first, whatever the width of the vectors.
-    constexpr int64_t kFold = 64;
-    if (stride > 1) return add_rows(x, rows, stride, columns, sums);
-    T sum = 0;
-    if (rows >= kFold) {
-      std::array<T, kFold> folded;
-      add_rows(x, rows / kFold, kFold, kFold, folded.data());
-      for (const T part : folded) sum += part;
+    if (rows == 0) {
+      std::fill_n(sums, columns, T{0});
+    } else if (stride > 1) {
+      add_rows(x, rows, stride, columns, sums);
+    } else {
+      *sums = sum_in_runs({0, rows},
+                          [x](plugin::Range run) { return sum_of_run(x + run.begin, run.size()); });
     }
-    for (int64_t i = rows / kFold * kFold; i < rows; ++i) sum += x[i];
-    *sums = sum;
   }
 
   static T merge(T earlier, T later) { return earlier + later; }
-  static T result(T sum) { return sum; }
+  static T result(T sum) { return plugin::canonical(sum); }
 };
 
 template <class T>
@@ -119,7 +131,7 @@ struct Greatest {
 
 template <class T>
 struct Max : Greatest<T> {
-  static T result(Greatest<T>::Partial best) { return best.value; }
+  static T result(Greatest<T>::Partial best) { return plugin::canonical(best.value); }
 };
 
 template <class T>
@@ -152,9 +164,7 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace lockstep::cpu {
 
-HWY_EXPORT(list);
-
-OperationList reduction_operations() { return HWY_DYNAMIC_DISPATCH(list)(); }
+OperationList reduction_operations(Isa isa) { return LOCKSTEP_CPU_VERSION(list, isa)(); }
 
 }  // namespace lockstep::cpu
 #endif

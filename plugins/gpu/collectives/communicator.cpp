@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <limits>
 #include <thread>
 
@@ -24,7 +25,9 @@ std::size_t agree_on_scratch(const plugin::Host& host, const lks_group& group) {
 nccl::Api load_everywhere(const plugin::Host& host, const lks_group& group) {
   std::optional<nccl::Api> api;
   plugin::ErrorSlot error;
-  plugin::guard(&error, [&] { api.emplace(std::string(host.option(kNcclOption.name))); });
+  plugin::guard(&error, [&] {
+    vendor::check_runtime_of(api.emplace(std::string(host.option(kNcclOption.name))).library);
+  });
   const plugin::Store store(group.store);
   store.put("nccl/obstacle", error.text());
   for (int rank = 0; rank < group.size; ++rank) {
@@ -37,6 +40,9 @@ nccl::Api load_everywhere(const plugin::Host& host, const lks_group& group) {
             ".nccl.",
             rank, obstacle, vendor::kNccl));
   }
+  // NCCL would listen on an outside address. It reads the variable once, at its first use.
+  if (group.address != nullptr && std::string_view(group.address) == "127.0.0.1")
+    setenv("NCCL_SOCKET_IFNAME", "=lo", 0);
   return api.value();  // NOLINT(bugprone-unchecked-optional-access): this rank had no obstacle.
 }
 
@@ -117,10 +123,36 @@ Communicator::Communicator(Device& device, const lks_group& group)
                "the device has no room for a communicator's memory (see the option scratch_kib)"),
       place_{group.rank, group.size, scratch_.data(), scratch_.bytes()},
       link_(group.size > 1 ? Link::open(device, load_everywhere(device.host(), group), group)
-                           : nullptr) {}
+                           : nullptr) {
+  if (!link_) return;
+  auto stream = std::make_unique<Stream>(device, LKS_STREAM_COMMUNICATION);
+  try {
+    connect(*stream);
+  } catch (...) {
+    link_->fail({LKS_ABORTED, "the ranks could not connect"});
+    if (!link_->close()) {
+      scratch_.leak();
+      std::ignore = stream.release();  // The link's thread may still be using it.
+    }
+    throw;
+  }
+}
 
 Communicator::~Communicator() {
   if (link_ && !link_->close()) scratch_.leak();
+}
+
+void Communicator::connect(Stream& stream) {
+  const auto steps = std::make_shared<Steps>(stream, link_.get());
+  add_connection(*steps, place_);
+  const auto pause = [] { std::this_thread::sleep_for(std::chrono::microseconds(200)); };
+  link_->start([steps] { steps->run(); });
+  while (!link_->has_job_ended()) pause();
+  Event end(device_);
+  stream.record(end);
+  for (; !end.complete(); pause()) link_->check();
+  link_->check();
+  link_->end();
 }
 
 std::unique_ptr<plugin::Request> Communicator::start(plugin::Stream& stream,

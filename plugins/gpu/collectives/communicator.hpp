@@ -39,6 +39,8 @@ class Communicator final : public plugin::Communicator {
     Event after;
   };
 
+  void connect(Stream& stream);
+
   Device& device_;
   Scratch scratch_;
   const Place place_;

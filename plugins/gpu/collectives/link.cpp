@@ -72,7 +72,7 @@ std::shared_ptr<Link> Link::open(const Device& device, const nccl::Api& api,
     link->close();
     throw;
   }
-  link->end();
+  link->note_progress();
   // Only now, so that it runs before the handlers that NCCL has registered.
   [[maybe_unused]] static const int kRegistered = std::atexit(prepare_for_exit);
   return link;

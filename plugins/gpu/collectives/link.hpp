@@ -25,7 +25,7 @@ class Link {
  public:
   using Function = std::function<nccl::Result(const nccl::Api&, nccl::Comm)>;
 
-  // Called by all ranks together.
+  // Called by all ranks together. The joining stays open, for the caller to end().
   [[nodiscard]] static std::shared_ptr<Link> open(const Device& device, const nccl::Api& api,
                                                   const lks_group& group);
 

@@ -14,7 +14,7 @@ namespace lockstep::gpu::nccl {
 inline constexpr int kVersion = 21700;
 inline constexpr int kOldest = 21900;  // Before it, an abort from another thread can hang.
 enum Result : int { kSuccess = 0, kInProgress = 7 };
-enum Type : int { kU8 = 1, kI32 = 2, kI64 = 4, kF16 = 6, kF32 = 7, kF64 = 8, kBf16 = 9 };
+enum Type : int { kU8 = 1 };
 enum Reduction : int { kSum = 0 };
 
 struct Id {
@@ -60,10 +60,6 @@ struct Api {
                        void*) = library["ncclAllGather"];
   Result (*all_reduce)(const void*, void*, std::size_t, Type, Reduction, Comm,
                        void*) = library["ncclAllReduce"];
-  Result (*reduce)(const void*, void*, std::size_t, Type, Reduction, int, Comm,
-                   void*) = library["ncclReduce"];
-  Result (*reduce_scatter)(const void*, void*, std::size_t, Type, Reduction, Comm,
-                           void*) = library["ncclReduceScatter"];
 };
 
 }  // namespace lockstep::gpu::nccl

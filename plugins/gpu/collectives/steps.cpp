@@ -1,6 +1,5 @@
 #include "collectives/steps.hpp"
 
-#include <array>
 #include <utility>
 
 namespace lockstep::gpu {
@@ -8,22 +7,6 @@ namespace {
 
 using nccl::Api;
 using nccl::Comm;
-
-constexpr std::array<nccl::Type, plugin::kTypeCount> kTypes{
-    nccl::kF32, nccl::kF64, nccl::kF16, nccl::kBf16, nccl::kI32, nccl::kI64, nccl::kU8};
-
-// NCCL's own order of additions repeats for one set of devices, which is all that these promise.
-void add_sum(Steps& steps, const lks_collective& collective) {
-  steps.call([kind = collective.kind, root = collective.root, count = collective.count,
-              type = kTypes.at(collective.type), input = Pointer(collective.inputs[0]).as(),
-              output = Pointer(collective.output).as(),
-              stream = steps.stream().handle()](const Api& api, Comm comm) {
-    if (kind == LKS_REDUCE)
-      return api.reduce(input, output, count, type, nccl::kSum, root, comm, stream);
-    return (kind == LKS_ALL_REDUCE ? api.all_reduce : api.reduce_scatter)(
-        input, output, count, type, nccl::kSum, comm, stream);
-  });
-}
 
 void add_messages(Steps& steps, const lks_collective& collective, const Place& place) {
   const std::size_t element = plugin::type_size(collective.type);
@@ -98,6 +81,19 @@ void Steps::exchange(std::vector<Transfer> transfers) {
   });
 }
 
+void add_connection(Steps& steps, const Place& place) {
+  std::vector<Transfer> transfers;
+  for (int peer = 0; peer < place.size; ++peer) {
+    if (peer == place.rank) continue;
+    transfers.push_back({true, place.scratch + place.rank, 1, peer});
+    transfers.push_back({false, place.scratch + peer, 1, peer});
+  }
+  steps.exchange(std::move(transfers));
+  steps.call([place, stream = steps.stream().handle()](const Api& api, Comm comm) {
+    return api.all_gather(place.scratch + place.rank, place.scratch, 1, nccl::kU8, comm, stream);
+  });
+}
+
 void add_collective(Steps& steps, const lks_collective& collective, const Place& place) {
   switch (collective.kind) {
     case LKS_BARRIER:
@@ -117,12 +113,10 @@ void add_collective(Steps& steps, const lks_collective& collective, const Place&
     case LKS_REDUCE:
     case LKS_REDUCE_SCATTER:
     case LKS_SHARD_SUM:
-      if (collective.count == 0) return;
-      // NCCL's minimum and maximum pass over a NaN.
-      if (collective.kind == LKS_SHARD_SUM || collective.reduction != LKS_SUM || place.size == 1) {
-        return add_tree_reduction(steps, collective, place);
-      }
-      return add_sum(steps, collective);
+      // NCCL's own sums follow the topology, and with NVLS the timing. Its minimum and maximum pass
+      // over a NaN.
+      if (collective.count > 0) add_tree_reduction(steps, collective, place);
+      return;
     default: throw plugin::Error(LKS_UNSUPPORTED, "the backend does not know this collective");
   }
 }

@@ -50,6 +50,10 @@ struct Place {
   std::size_t scratch_bytes;  // The same on every rank.
 };
 
+// NCCL connects two ranks at their first message, in which both must take part alike, and takes its
+// memory then. This has it do all that now, for messages and for its ring.
+void add_connection(Steps& steps, const Place& place);
+
 void add_collective(Steps& steps, const lks_collective& collective, const Place& place);
 
 // A reduction in the order of the shard tree, for which NCCL only moves the data.

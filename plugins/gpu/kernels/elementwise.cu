@@ -15,27 +15,29 @@ struct PassIfPositive {
 
 template <class T, class Function>
 __global__ void binary_kernel(T* y, const T* a, const T* b, int64_t count) {
-  for_each_index(count, [&](int64_t i) { y[i] = Function{}(a[i], b[i]); });
+  for_each_index(count, [&](int64_t i) { y[i] = canonical(Function{}(a[i], b[i])); });
 }
 
 template <class T>
 __global__ void scale_kernel(T* y, const T* x, int64_t count, T factor) {
-  for_each_index(count, [&](int64_t i) { y[i] = x[i] * factor; });
+  for_each_index(count, [&](int64_t i) { y[i] = canonical(x[i] * factor); });
 }
 
 template <class T>
 __global__ void clamp_kernel(T* y, const T* x, int64_t count, T low, T high) {
-  for_each_index(count, [&](int64_t i) { y[i] = x[i] < low ? low : x[i] > high ? high : x[i]; });
+  for_each_index(count, [&](int64_t i) {
+    y[i] = canonical(x[i] < low ? low : x[i] > high ? high : x[i]);
+  });
 }
 
 template <class T>
 __global__ void relu_kernel(T* y, const T* x, int64_t count) {
-  for_each_index(count, [&](int64_t i) { y[i] = x[i] < 0 ? T{0} : x[i]; });
+  for_each_index(count, [&](int64_t i) { y[i] = canonical(x[i] < 0 ? T{0} : x[i]); });
 }
 
 template <class T>
 __global__ void bias_kernel(T* y, const T* x, const T* bias, int64_t count, int64_t columns) {
-  for_each_index(count, [&](int64_t i) { y[i] = x[i] + bias[i % columns]; });
+  for_each_index(count, [&](int64_t i) { y[i] = canonical(x[i] + bias[i % columns]); });
 }
 
 template <class Function>

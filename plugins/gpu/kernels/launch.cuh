@@ -2,14 +2,23 @@
 #pragma once
 
 #include <algorithm>
+#include <cstring>
 #include <type_traits>
+#include <utility>
 
 #include "kernels/operations.hpp"
 #include "vendor.cuh"
 
+// Keeps a loop's arrays in registers.
+#if defined(__CUDACC__) || defined(__HIPCC__)
+#define LOCKSTEP_UNROLL _Pragma("unroll")
+#else
+#define LOCKSTEP_UNROLL _Pragma("GCC unroll 8")
+#endif
+
 namespace lockstep::gpu {
 
-inline constexpr int kThreads = 256;  // In every block.
+using plugin::canonical;
 
 constexpr int64_t divide_up(int64_t total, int64_t part) { return (total + part - 1) / part; }
 
@@ -51,13 +60,35 @@ struct Launcher<Kernel, void (*)(Parameters...)> {
   static inline const bool kListed =
       (kernels().push_back(reinterpret_cast<const void*>(Kernel)), true);
 
+  static constexpr std::size_t words_of(std::size_t bytes) { return (bytes + 7) / 8; }
+
+  template <std::size_t... Index>
+  static Status unpack(unsigned blocks, NativeStream stream, void* const* arguments,
+                       std::index_sequence<Index...> /*all*/) {
+    return vendor::launch<Kernel>(blocks, kThreads, stream,
+                                  *static_cast<const Parameters*>(arguments[Index])...);
+  }
+
+  static Status enqueue(unsigned blocks, NativeStream stream, void* const* arguments) {
+    return unpack(blocks, stream, arguments, std::index_sequence_for<Parameters...>{});
+  }
+
+  // Launches are compared by their bytes, so a struct among the parameters should have no padding.
   static void launch(Stream& stream, int64_t tiles, Parameters... parameters) {
     constexpr int64_t kMostBlocks = 32'768;
     if (tiles == 0 || !kListed) return;
-    const Scope scope(stream.context());
-    check(vendor::launch<Kernel>(static_cast<unsigned>(std::min(tiles, kMostBlocks)), kThreads,
-                                 stream.handle(), parameters...),
-          "cannot launch a kernel");
+    Launch packed{reinterpret_cast<const void*>(Kernel), enqueue,
+                  static_cast<unsigned>(std::min(tiles, kMostBlocks))};
+    static_assert((words_of(sizeof(Parameters)) + ...) <= sizeof(packed.words) / 8 &&
+                  sizeof...(Parameters) <= sizeof(packed.starts));
+    std::size_t next = 0;
+    const auto add = [&](const void* parameter, std::size_t bytes) {
+      std::memcpy(&packed.words[next], parameter, bytes);
+      packed.starts[packed.count++] =
+          static_cast<std::uint8_t>(std::exchange(next, next + words_of(bytes)));
+    };
+    (add(static_cast<const void*>(&parameters), sizeof(Parameters)), ...);
+    stream.launch(packed);
   }
 };
 

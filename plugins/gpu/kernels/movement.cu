@@ -16,7 +16,7 @@ __global__ void fill_kernel(Word* y, int64_t count, Word bits) {
 
 template <class To, class From>
 __global__ void cast_kernel(To* y, const From* x, int64_t count) {
-  for_each_index(count, [&](int64_t i) { y[i] = plugin::convert<To>(x[i]); });
+  for_each_index(count, [&](int64_t i) { y[i] = canonical(plugin::convert<To>(x[i])); });
 }
 
 template <class Word>

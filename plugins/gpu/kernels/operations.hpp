@@ -21,7 +21,7 @@ using std::int64_t;
 
 [[nodiscard]] OperationList elementwise_operations();
 [[nodiscard]] OperationList loss_operations();
-[[nodiscard]] OperationList matmul_operations();  // Each vendor has its own.
+[[nodiscard]] OperationList matmul_operations();
 [[nodiscard]] OperationList movement_operations();
 [[nodiscard]] OperationList optimizer_operations();
 [[nodiscard]] OperationList random_operations();

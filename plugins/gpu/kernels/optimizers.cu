@@ -21,8 +21,8 @@ __global__ void sgd_kernel(float* weights, float* velocities, const float* gradi
     const float weight = weights[i];
     const float gradient = decay != 0 ? gradients[i] + decay * weight : gradients[i];
     const float velocity = momentum * velocities[i] + gradient;
-    velocities[i] = velocity;
-    weights[i] = weight - rate * velocity;
+    velocities[i] = canonical(velocity);
+    weights[i] = canonical(weight - rate * velocity);
   });
 }
 
@@ -33,9 +33,10 @@ __global__ void adamw_kernel(float* weights, float* firsts, float* seconds, cons
     const float gradient = gradients[i];
     const float first = mean.updated(firsts[i], gradient);
     const float second = square.updated(seconds[i], gradient * gradient);
-    weights[i] = weights[i] * keep - step * (first / (sqrtf(second) / correction + epsilon));
-    firsts[i] = first;
-    seconds[i] = second;
+    weights[i] =
+        canonical(weights[i] * keep - step * (first / (sqrtf(second) / correction + epsilon)));
+    firsts[i] = canonical(first);
+    seconds[i] = canonical(second);
   });
 }
 

@@ -1,7 +1,7 @@
 // Operations that draw on Philox. A thread makes one block of it, for four elements.
 #include <cmath>
-#include <numbers>
 
+#include <lockstep/plugin/elementary.h>
 #include <lockstep/plugin/philox.h>
 
 #include "kernels/launch.cuh"
@@ -33,22 +33,25 @@ struct Draw {
   }
 };
 
-__global__ void uniform_kernel(float* y, Draw draw, float low, float width, float highest) {
-  draw.for_each(
-      [&](int64_t i, bool, float unit, float) { y[i] = fminf(low + unit * width, highest); });
+__global__ void uniform_kernel(float* y, Draw draw, float low, float high, float highest) {
+  draw.for_each([&](int64_t i, bool, float unit, float) {
+    const float value = low + unit * (high - low);
+    y[i] = canonical(value < high ? value : highest);
+  });
 }
 
 __global__ void normal_kernel(float* y, Draw draw, float mean, float deviation) {
   draw.for_each([&](int64_t i, bool is_even, float own, float other) {
-    const float radius = sqrtf(-2 * logf(1 - (is_even ? own : other)));
-    const float angle = 2 * std::numbers::pi_v<float> * (is_even ? other : own);
-    y[i] = mean + deviation * (radius * (is_even ? cosf(angle) : sinf(angle)));
+    const float radius = sqrtf(-2 * lks_log(1 - (is_even ? own : other)));
+    const float angle = 2 * (is_even ? other : own);
+    y[i] = canonical(mean + deviation * (radius * (is_even ? lks_cospi(angle) : lks_sinpi(angle))));
   });
 }
 
 __global__ void dropout_kernel(float* y, const float* x, Draw draw, float threshold, float gain) {
-  draw.for_each(
-      [&](int64_t i, bool, float unit, float) { y[i] = unit < threshold ? 0.0F : x[i] * gain; });
+  draw.for_each([&](int64_t i, bool, float unit, float) {
+    y[i] = unit < threshold ? 0.0F : canonical(x[i] * gain);
+  });
 }
 
 void uniform(Stream& stream, lks_type /*type*/, Pointer y, int64_t count, double low, double high,
@@ -56,7 +59,7 @@ void uniform(Stream& stream, lks_type /*type*/, Pointer y, int64_t count, double
   const Draw draw{count, key, id, counter};
   const auto from = static_cast<float>(low);
   const auto to = static_cast<float>(high);
-  launch<uniform_kernel>(stream, draw.blocks(), y, draw, from, to - from, std::nextafter(to, from));
+  launch<uniform_kernel>(stream, draw.blocks(), y, draw, from, to, std::nextafter(to, from));
 }
 
 void normal(Stream& stream, lks_type /*type*/, Pointer y, int64_t count, double mean,

@@ -1,8 +1,9 @@
-# Gives a target "kernels.inc": the SDK's Philox and the kernels, as one string literal.
+# Gives a target "kernels.inc": the SDK's Philox and functions, and the kernels, as one string literal.
 function(embed_kernels target sdk_headers)
   file(GLOB kernels CONFIGURE_DEPENDS ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/kernels/*.cl)
   set(literal "")
-  foreach(file IN ITEMS ${sdk_headers}/lockstep/plugin/philox.h ${kernels})
+  set(sdk ${sdk_headers}/lockstep/plugin)
+  foreach(file IN ITEMS ${sdk}/philox.h ${sdk}/elementary.h ${kernels})
     file(READ ${file} text)
     string(APPEND literal "R\"cl(${text})cl\"\n")
     set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${file})

@@ -27,14 +27,13 @@ void fill(Stream& stream, lks_type type, Buffer y, int64_t count, int64_t bits) 
 }
 
 void cast(Stream& stream, lks_type type, Buffer y, Buffer x, int64_t count, int64_t from) {
-  if (from == type && count > 0) return stream.copy(y, x, count * size_of(type));
   stream.launch("cast", count, y, x, int64_t{type}, from);
 }
 
 void gather_rows(Stream& stream, lks_type type, Buffer y, Buffer table, Buffer indices,
                  int64_t count, int64_t rows, int64_t columns) {
   stream.launch("gather_rows", count, y, table, indices, rows, columns * size_of(type),
-                stream.complaint());
+                stream.range_error());
 }
 
 template <Function Which>
@@ -80,13 +79,13 @@ void greatest(Stream& stream, lks_type type, Buffer y, Buffer x, int64_t outer, 
 
 void loss(Stream& stream, lks_type /*type*/, Buffer losses, Buffer logits, Buffer labels,
           int64_t rows, int64_t classes) {
-  stream.launch("loss", rows, losses, logits, labels, classes, stream.complaint());
+  stream.launch("loss", rows, losses, logits, labels, classes, stream.range_error());
 }
 
 void loss_backward(Stream& stream, lks_type /*type*/, Buffer dlogits, Buffer logits, Buffer labels,
                    int64_t rows, int64_t classes, double factor) {
   stream.launch("loss_backward", rows, dlogits, logits, labels, classes, f32(factor),
-                stream.complaint());
+                stream.range_error());
 }
 
 void uniform(Stream& stream, lks_type /*type*/, Buffer y, int64_t count, double low, double high,

@@ -16,6 +16,9 @@ const lks_plugin* lks_plugin_entry() {
       .backend = &lockstep::plugin::kBackend<opencl::Device>,
       .extension = [](const char* name) -> const void* {
         static const lks_operations kOperations = lockstep::plugin::table_of({opencl::core_set()});
+        static constexpr lks_arithmetic kArithmetic{
+            sizeof(lks_arithmetic), [](lks_device*) -> uint32_t { return LKS_ARITHMETIC_VERSION; }};
+        if (std::string_view(name) == LKS_EXTENSION_ARITHMETIC) return &kArithmetic;
         return std::string_view(name) == LKS_EXTENSION_OPERATIONS ? &kOperations : nullptr;
       },
   };

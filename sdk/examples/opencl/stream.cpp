@@ -14,18 +14,18 @@ bool Event::complete() {
     throw plugin::Error::lost_device("a command has failed with OpenCL error " +
                                      std::to_string(state));
   if (state != CL_COMPLETE) return false;
-  if (complaint_.is_set == 0) return true;
+  if (range_error_.is_set == 0) return true;
   throw plugin::Error(
       LKS_INVALID_ARGUMENT,
-      "the index or label " + std::to_string(complaint_.index) + " is out of range");
+      "the index or label " + std::to_string(range_error_.index) + " is out of range");
 }
 
 Stream::Stream(cl_context context, cl_device_id device, cl_program program)
     : program_(program),
       queue_(create<Queue>("create a queue", clCreateCommandQueue, context, device, 0)) {
-  Complaint none;
-  complaint_ = create<Memory>("create a queue", clCreateBuffer, context, CL_MEM_COPY_HOST_PTR,
-                              sizeof(none), &none);
+  RangeError none;
+  range_error_ = create<Memory>("create a queue", clCreateBuffer, context, CL_MEM_COPY_HOST_PTR,
+                                sizeof(none), &none);
 }
 
 void Stream::upload(lks_buffer to, const void* from, std::uint64_t bytes) {
@@ -48,12 +48,12 @@ void Stream::copy(lks_buffer to, lks_buffer from, std::uint64_t bytes) {
 
 void Stream::record(plugin::Event& event) {
   auto& own = static_cast<Event&>(event);
-  own.complaint_ = {};
-  if (std::exchange(may_have_complaint_, false)) {
-    static constexpr Complaint kNone;
-    const lks_buffer place{reinterpret_cast<lks_memory*>(complaint_.get()), 0};
-    download(&own.complaint_, place, sizeof(Complaint));
-    upload(place, &kNone, sizeof(Complaint));
+  own.range_error_ = {};
+  if (std::exchange(may_have_range_error_, false)) {
+    static constexpr RangeError kNone;
+    const lks_buffer place{reinterpret_cast<lks_memory*>(range_error_.get()), 0};
+    download(&own.range_error_, place, sizeof(RangeError));
+    upload(place, &kNone, sizeof(RangeError));
   }
   cl_event marker = nullptr;
   check(clEnqueueMarkerWithWaitList(queue_.get(), 0, nullptr, &marker), "record an event");
@@ -67,9 +67,9 @@ void Stream::wait(plugin::Event& event) {
   check(clEnqueueBarrierWithWaitList(queue_.get(), 1, &marker, nullptr), "wait for an event");
 }
 
-lks_buffer Stream::complaint() {
-  may_have_complaint_ = true;
-  return {reinterpret_cast<lks_memory*>(complaint_.get()), 0};
+lks_buffer Stream::range_error() {
+  may_have_range_error_ = true;
+  return {reinterpret_cast<lks_memory*>(range_error_.get()), 0};
 }
 
 cl_kernel Stream::kernel_named(const std::string& name) {

@@ -10,7 +10,7 @@
 namespace opencl {
 
 // What a kernel writes when it meets an index out of range. kernels/ has the same layout.
-struct Complaint {
+struct RangeError {
   cl_long index = 0;
   cl_int is_set = 0;
 };
@@ -23,7 +23,7 @@ class Event final : public plugin::Event {
   friend class Stream;
 
   Marker marker_;
-  Complaint complaint_;  // Arrives before the marker completes.
+  RangeError range_error_;  // Arrives before the marker completes.
 };
 
 class Stream final : public plugin::Stream {
@@ -49,7 +49,7 @@ class Stream final : public plugin::Stream {
   }
 
   // For a kernel that checks indices. The next event reports what it finds.
-  [[nodiscard]] lks_buffer complaint();
+  [[nodiscard]] lks_buffer range_error();
 
  private:
   static void set(cl_kernel kernel, cl_uint& place, lks_buffer buffer) {
@@ -69,8 +69,8 @@ class Stream final : public plugin::Stream {
 
   cl_program program_;
   Queue queue_;
-  Memory complaint_;
-  bool may_have_complaint_ = false;
+  Memory range_error_;
+  bool may_have_range_error_ = false;
   std::map<std::string, Kernel>
       kernels_;  // A kernel keeps its arguments, so no two streams share one.
 };

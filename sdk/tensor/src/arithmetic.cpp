@@ -3,6 +3,7 @@
 
 #include <lockstep/arithmetic.hpp>
 #include <lockstep/creation.hpp>
+#include <lockstep/detail/shard_products.hpp>
 
 #include "checks.hpp"
 #include "standard.hpp"
@@ -23,6 +24,7 @@ constexpr Definition kDivide{LKS_OP_DIVIDE};
 constexpr Definition kScale{LKS_OP_SCALE};
 constexpr Definition kMatmul{LKS_OP_MATMUL};
 constexpr Definition kMatmulMixed{LKS_OP_MATMUL_MIXED};
+constexpr Definition kMatmulShards{LKS_OP_MATMUL_SHARDS};
 constexpr Definition kClamp{LKS_OP_CLAMP};
 constexpr Definition kSum{LKS_OP_SUM};
 constexpr Definition kMax{LKS_OP_MAX};
@@ -110,6 +112,19 @@ Tensor matmul(const Tensor& a, const Tensor& b, Transpose transpose, Into y) {
     product(a.type(), {out, a, b, m, n, k, flip_a, flip_b});
   }
   return out;
+}
+
+void detail::matmul_shards(const Tensor& a, const Tensor& b, std::int64_t shards, const Tensor& c) {
+  const std::int64_t k = a.shape()[0] / shards;
+  if (const Operation& fused = standard<kMatmulShards>(a); fused.supports(Type::f32))
+    return fused(Type::f32, {c, a, b, c.shape()[0], c.shape()[1], k, shards});
+  const Tensor products =
+      shards > 1 ? empty(c.runtime(), c.shape().prepend(shards)) : c.reshape(c.shape().prepend(1));
+  for (std::int64_t shard = 0; shard < shards; ++shard) {
+    matmul(a.slice(shard * k, (shard + 1) * k), b.slice(shard * k, (shard + 1) * k), Transpose::a,
+           into(products[shard]));
+  }
+  if (shards > 1) sum(products, 0, into(c));
 }
 
 Tensor sum(const Tensor& x, Into y) { return reduce<kSum>("sum", x, std::nullopt, y); }

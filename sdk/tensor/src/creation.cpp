@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include <lockstep/creation.hpp>
+#include <lockstep/detail/recorder.hpp>
 
 #include "checks.hpp"
 #include "standard.hpp"
@@ -42,7 +43,9 @@ void draw(const Operation& operation, const Tensor& y, RandomStream& random, dou
 }  // namespace
 
 Tensor empty(const Runtime& runtime, const Shape& shape, Type type) {
-  return {runtime.allocate(detail::bytes_of(shape, type)), shape, type};
+  const std::size_t bytes = detail::bytes_of(shape, type);
+  detail::Recorder* recorder = detail::Recorder::current(runtime);
+  return {recorder != nullptr ? recorder->allocate(bytes) : runtime.allocate(bytes), shape, type};
 }
 
 Tensor zeros(const Runtime& runtime, const Shape& shape, Type type) {

@@ -39,6 +39,13 @@ void check_beta(std::string_view name, double beta) {
   refuse("adamw_step", "{} is {}, but must be at least 0 and below 1", name, beta);
 }
 
+// std::pow may differ from one processor to another.
+double power(double base, std::int64_t exponent) {
+  double result = 1;
+  for (; exponent > 0; exponent /= 2, base *= base) result *= exponent % 2 != 0 ? base : 1;
+  return result;
+}
+
 }  // namespace
 
 Tensor add_bias(const Tensor& x, const Tensor& bias, Into y) {
@@ -117,7 +124,7 @@ void adamw_step(const Tensor& weight, const Tensor& first_moment, const Tensor& 
   check_range(kCall, "weight_decay", options.weight_decay, 0, detail::kLargestFloat);
   check_beta("beta1", options.beta1);
   check_beta("beta2", options.beta2);
-  const auto filled = [&](double beta) { return 1 - std::pow(beta, static_cast<double>(step)); };
+  const auto filled = [&](double beta) { return 1 - power(beta, step); };
   standard<kAdamW>(weight)(
       weight.type(),
       {weight, first_moment, second_moment, gradient, weight.elements(), options.beta1,

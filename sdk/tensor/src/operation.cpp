@@ -1,11 +1,13 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <vector>
 
 #include <lockstep/detail/backend.hpp>
+#include <lockstep/detail/recorder.hpp>
 #include <lockstep/operation.hpp>
 #include <lockstep/plugin/error.hpp>
 
@@ -165,6 +167,16 @@ void Operation::operator()(Type type, std::initializer_list<Argument> arguments,
                                         : argument.value_.integer);
     }
     ++place;
+  }
+  if (detail::Recorder* recorder = detail::Recorder::current(runtime)) {
+    detail::Recorder::Call recorded{
+        std::string(short_form(name_)), entry_.run, entry_.data, static_cast<lks_type>(type), {}};
+    std::ranges::transform(arguments, recorded.arguments.begin(), [](const Argument& argument) {
+      return argument.tensor_ != nullptr
+                 ? lks_argument{.buffer = detail::place_of(argument.tensor_->buffer())}
+                 : argument.value_;
+    });
+    return recorder->add(std::move(recorded), std::span(uses).first(count));
   }
   detail::submit(runtime, {short_form(name_), detail::Lane::compute, std::span(uses).first(count),
                            detail::task_of(call)});

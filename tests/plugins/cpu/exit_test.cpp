@@ -1,7 +1,4 @@
-#include <sys/resource.h>
 #include <unistd.h>
-
-#include <fstream>
 
 #include "support/ranks.hpp"
 #include "support/values.hpp"
@@ -30,24 +27,6 @@ TEST(CpuMatmul, WorksInAnExitHandler) {
     matmul(x, x).wait();
   };
   EXPECT_STATUS(in_new_process(program), 70);
-}
-
-TEST(CpuMatmul, WithNoRoomForItsKernelsIsAnErrorToCarryOnFrom) {
-  const auto program = [] {
-    Env env({.backend = "cpu"});
-    const Tensor x = ones(env, {70, 70});
-    env.close();
-    rlim_t pages = 0;
-    std::ifstream("/proc/self/statm") >> pages;
-    rlimit limit{};
-    getrlimit(RLIMIT_AS, &limit);
-    const rlimit tight{pages * getpagesize() + (4 << 20), limit.rlim_max};
-    setrlimit(RLIMIT_AS, &tight);
-    EXPECT_ERROR(matmul(x, x).wait(), out_of_memory, "matmul");
-    setrlimit(RLIMIT_AS, &limit);
-    EXPECT_EQ(max(matmul(x, x)).item(), 70);
-  };
-  EXPECT_STATUS(in_new_process(program), 0);
 }
 
 }  // namespace

@@ -1,5 +1,3 @@
-#include <omp.h>
-
 #include <csignal>
 
 #include <lockstep/detail/backend.hpp>
@@ -29,18 +27,8 @@ std::vector<std::vector<float>> compute(int threads) {
 TEST(CpuThreads, DoNotChangeAnyBit) {
   const auto expected = compute(1);
   for (const int threads : {2, 3, 8}) {
-    omp_set_num_threads(threads);
     EXPECT_TRUE(compute(threads) == expected) << threads;
   }
-}
-
-TEST(CpuThreads, MatmulLeavesTheCallersOpenMpSetting) {
-  Env env({.backend = "cpu"});
-  const Tensor x = ones(env, {64, 64});
-  env.close();  // From now on, this very thread computes.
-  omp_set_num_threads(5);
-  EXPECT_EQ(max(matmul(x, x)).item(), 64);
-  EXPECT_EQ(omp_get_max_threads(), 5);
 }
 
 TEST(CpuMatmul, GivesTheSameBitsAtAnyAlignment) {
@@ -49,31 +37,11 @@ TEST(CpuMatmul, GivesTheSameBitsAtAnyAlignment) {
     return copy(x,
                 into(empty(env, {x.elements() + 1}).slice(1, x.elements() + 1).reshape(x.shape())));
   };
-  // The first is sgemm's, and the second is thin.
   for (const auto& [m, n, k] : {std::array{33, 70, 100}, {32, 131, 259}}) {
     const Tensor a = normal(env, {m, k});
     const Tensor b = normal(env, {n, k});
     EXPECT_EQ(matmul(shifted(a), shifted(b), Transpose::b).to_vector(),
               matmul(a, b, Transpose::b).to_vector());
-  }
-}
-
-// Whole numbers make every order of summing exact, and the other product is sgemm's.
-TEST(CpuMatmul, OfAFewRowsWithATransposedMatrixIsExact) {
-  const Env env({.backend = "cpu"});
-  const auto whole = [&](const Shape& shape) {
-    return cast(cast(uniform(env, shape, -9, 9), Type::i32), Type::f32);
-  };
-  for (const auto& [m, n, k] :
-       {std::array{14, 128, 256}, {32, 131, 259}, {61, 1100, 258}, {29, 1, 67}}) {
-    const Tensor a = whole({m, k});
-    const Tensor b = whole({n, k});
-    const auto rows = b.to_vector();
-    std::vector<float> columns(rows.size());
-    for (std::size_t i = 0; i < rows.size(); ++i) columns[i % k * n + i / k] = rows[i];
-    EXPECT_EQ(matmul(a, b, Transpose::b).to_vector(),
-              matmul(a, tensor(env, columns, {k, n})).to_vector())
-        << m;
   }
 }
 
@@ -89,7 +57,7 @@ TEST(CpuThreads, ALargeProductIsOfferedToThePoolInPieces) {
   const Env env({.backend = "cpu"});
   const lks_backend& backend = detail::backend_of(env);
   std::uint64_t pieces = 0;
-  const lks_host host{sizeof(lks_host), &pieces, nullptr, nullptr,
+  const lks_host host{sizeof(lks_host), &pieces, nullptr, [](void*, const char*) { return "auto"; },
                       [](void* total, uint64_t count, void (*)(void*, uint64_t), void*) {
                         *static_cast<std::uint64_t*>(total) += count;
                       }};

@@ -21,7 +21,7 @@ endforeach()
 target_compile_definitions(pi_simhip PRIVATE __HIP_PLATFORM_AMD__)
 
 lockstep_tests(gpu
-  SOURCES collectives_test.cpp device_test.cpp real_test.cpp ../../simulator/rules_test.cpp
+  SOURCES collectives_test.cpp device_test.cpp graphs_test.cpp real_test.cpp ../../simulator/rules_test.cpp
   LIBRARIES Lockstep::lockstep nlohmann_json::nlohmann_json simulator
   NEEDS lockstep lockstep-fashion lockstep_simcuda lockstep_simhip)
 target_include_directories(gpu_tests PRIVATE ${gpu_source})
@@ -38,6 +38,7 @@ foreach(backend IN ITEMS simcuda simhip)
   lockstep_test_again(Faults.On_${backend} job -*Collectives*:Safetensors.*:*Memory*:Fork.* ${on})
 endforeach()
 set(on ${test_plugins} LOCKSTEP_BACKEND=simcuda)
+lockstep_test_again(Operations.OnCublas tensor -Cpu* ${on} LOCKSTEP_SIMCUDA_CUBLAS=true)
 lockstep_test_again(Collectives.InSmallChunks job *Reduce*:*ShardSum* ${on} LOCKSTEP_SIMCUDA_SCRATCH_KIB=128)
 lockstep_test_again(Collectives.OnASharedGpu job */3:Faults.* ${on} SIMULATE=devices=1)
 

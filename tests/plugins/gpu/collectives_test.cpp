@@ -42,7 +42,7 @@ TEST_P(GpuCollectives, DoNotTakeEqualNumbersForOneDevice) {
     const ScopedVariable cuda("CUDA_VISIBLE_DEVICES", std::to_string(own_rank()));
     const ScopedVariable hip("HIP_VISIBLE_DEVICES", std::to_string(own_rank()));
     Env env;
-    EXPECT_EQ(total_of_ones(join(env)), 2);
+    EXPECT_EQ(total_of_ones(joined(env)), 2);
     EXPECT_EQ(sim::get("collectives"), 1);
     env.close();
   };
@@ -60,6 +60,109 @@ TEST_P(GpuCollectives, GoThroughTheHostIfAnyRankLacksTheLibrary) {
   EXPECT_TRUE(has_all(outcome.err, {"through the host", "on rank 1, libmissing.so", ".nccl"}));
 }
 
+TEST_P(GpuCollectives, MayBeginWithMessagesThatThePeersMakeDifferently) {
+  const auto rank = [] {
+    Env env;
+    const Communicator world = join(env);
+    const Tensor x = scale(ones(env, {1}), 1 + world.rank());
+    const Tensor y = empty(env, {1});
+    if (world.rank() == 0) world.send_receive(x, 1, y, 1);
+    if (world.rank() == 1) world.receive(y, 0), world.send(x, 0);
+    EXPECT_EQ(y.item(), 2 - world.rank());
+    env.close();
+  };
+  EXPECT_STATUS(on_ranks(2, rank, with()), 0);
+}
+
+TEST_P(GpuCollectives, MayBeginWithASendBeforeABarrier) {
+  const auto rank = [] {
+    Env env({.timeout = 20});
+    const Communicator world = join(env);
+    const Tensor x = scale(ones(env, {1}), 1 + world.rank());
+    if (world.rank() == 0) world.send(x, 1);
+    world.barrier();
+    if (world.rank() == 1) world.receive(x, 0);
+    EXPECT_EQ(x.item(), 1);
+    env.close();
+  };
+  EXPECT_STATUS(on_ranks(2, rank, with()), 0);
+}
+
+// The library's own sum has another order, as with NVLS.
+TEST_P(GpuCollectives, SumInTheCpusOrder) {
+  const auto rank = [] {
+    const auto sums = [](const Options& options) {
+      Env env(options);
+      const Communicator world = join(env);
+      RandomStream random(1, "terms", world.rank());
+      const Tensor x = empty(env, {3, 500});
+      fill_normal(x, random);
+      const Tensor part = world.reduce_scatter(x);
+      world.reduce(x[0], 1);
+      world.all_reduce(x);
+      const std::pair results(part.to_vector(), x.to_vector());
+      env.close();
+      return results;
+    };
+    EXPECT_EQ(sums({}), sums({.backend = "cpu", .device = 0}));
+  };
+  EXPECT_STATUS(on_ranks(3, rank, with()), 0);
+}
+
+TEST_P(GpuCollectives, GetTheirMemoryBeforeTheCacheCanHoldIt) {
+  const auto rank = [] {
+    Env env;
+    std::ignore = empty(env, {50 << 20});  // It stays in the cache.
+    const Communicator world = join(env);
+    const auto fill_up = [&] {
+      for (std::vector<Tensor> tensors;;) tensors.push_back(empty(env, {1 << 20}));
+    };
+    const Tensor x = ones(env, {1});
+    EXPECT_ERROR(fill_up(), out_of_memory, "no room");
+    EXPECT_EQ(world.shard_sum(std::vector{x}, 2).item(), 2);
+    env.close();
+  };
+  EXPECT_STATUS(on_ranks(2, rank, with("memory=300000000 nccl_memory=100000000")), 0);
+}
+
+TEST_P(GpuCollectives, WithNoRoomForTheLibraryCannotJoin) {
+  const auto rank = [] { EXPECT_ERROR(join(Env()), failed, "cannot join", "out of memory"); };
+  EXPECT_STATUS(on_ranks(2, rank, with("memory=100000000 nccl_memory=100000000")), 0);
+}
+
+TEST_P(GpuCollectives, OfOneHostListenOnLoopbackUnlessTheUserSaysOtherwise) {
+  const auto rank = [] {
+    const bool is_chosen = std::getenv("NCCL_SOCKET_IFNAME") != nullptr;
+    Env env;
+    std::ignore = join(env);
+    EXPECT_EQ(sim::get("listens_outside"), is_chosen ? 1 : 0);
+    env.close();
+  };
+  EXPECT_STATUS(on_ranks(2, rank, with()), 0);
+  EXPECT_STATUS(on_ranks(2, rank, with("", {{"NCCL_SOCKET_IFNAME", "eth7"}})), 0);
+}
+
+TEST(Rccl, OfAnotherHipRuntimeIsLeftUnusedWithTheCure) {
+  const Outcome outcome =
+      on_ranks(3, work_through_the_host,
+               {{"LOCKSTEP_BACKEND", "simhip"},
+                {"LOCKSTEP_PLUGIN_PATH", BUILD_FOLDER "/tests/plugins"},
+                {"LOCKSTEP_SIMHIP_NCCL", BUILD_FOLDER "/tests/simulator/libforeign_rccl.so"}});
+  EXPECT_STATUS(outcome, 0);
+  EXPECT_TRUE(has_all(outcome.err, {"another HIP runtime", "built with HIP 6", "6.2 or later"}));
+}
+
+// So no peer's abort can cut it short, and no thread of the library spins while a rank waits.
+TEST_P(GpuCollectives, LeaveABarrierToTheHosts) {
+  const auto rank = [] {
+    Env env;
+    joined(env).barrier();
+    EXPECT_EQ(sim::get("collectives"), 0);
+    env.close();
+  };
+  EXPECT_STATUS(on_ranks(2, rank, with()), 0);
+}
+
 TEST_P(GpuCollectives, OnUnlikeDevicesWarnAboutTheBits) {
   const Outcome outcome = on_ranks(2, [] { std::ignore = join(Env()); }, with("sliced_device=1"));
   EXPECT_STATUS(outcome, 0);
@@ -69,7 +172,7 @@ TEST_P(GpuCollectives, OnUnlikeDevicesWarnAboutTheBits) {
 TEST_P(GpuCollectives, ThatNeverEndAreAbortedAndLeaveTheDeviceUsable) {
   const auto rank = [] {
     const Env env({.timeout = 3});
-    const Communicator world = join(env);
+    const Communicator world = joined(env);
     EXPECT_EQ(total_of_ones(world), 2);
     sim::set("nccl_hangs", 1);
     EXPECT_THAT([&] { total_of_ones(world); },
@@ -83,7 +186,7 @@ TEST_P(GpuCollectives, ThatNeverEndAreAbortedAndLeaveTheDeviceUsable) {
 TEST_P(GpuCollectives, AreAbortedWhileTheUsersThreadIsStuckInTheRuntime) {
   const auto rank = [] {
     const Env env({.timeout = 3});
-    const Communicator world = join(env);
+    const Communicator world = joined(env);
     void* memory = nullptr;
     cudaSetDevice(env.settings().device);
     cudaMalloc(&memory, 4);
@@ -102,7 +205,7 @@ TEST_P(GpuCollectives, AreAbortedWhileTheUsersThreadIsStuckInTheRuntime) {
 TEST_P(GpuCollectives, WhoseAbortHangsTooLoseTheDevice) {
   const auto rank = [] {
     const Env env({.timeout = 3});
-    const Communicator world = join(env);
+    const Communicator world = joined(env);
     for (const char* fault : {"nccl_hangs", "abort_hangs", "nccl_error"}) sim::set(fault, 2);
     EXPECT_THROW(total_of_ones(world), Error);
     EXPECT_ERROR(sum(ones(env, {4})).item(), device_lost, "still holds the device");
@@ -113,7 +216,7 @@ TEST_P(GpuCollectives, WhoseAbortHangsTooLoseTheDevice) {
 TEST_P(GpuCollectives, DoNotCountTheDevicesOwnWorkAgainstTheTimeout) {
   const auto rank = [] {
     Env env({.timeout = 2});
-    const Communicator world = join(env);
+    const Communicator world = joined(env);
     sim::set("held", 1);
     const Tensor x = ones(env, {1});
     world.all_reduce(x);
@@ -128,7 +231,7 @@ TEST_P(GpuCollectives, DoNotCountTheDevicesOwnWorkAgainstTheTimeout) {
 // Rank 1 frees memory, and so waits for y, which rank 0 submits only once it has x.
 void free_between_collectives(bool in_a_deleter) {
   Env env;
-  const Communicator world = join(env);
+  const Communicator world = joined(env);
   void* memory = nullptr;
   cudaSetDevice(env.settings().device);
   cudaMalloc(&memory, 4);
@@ -165,7 +268,7 @@ TEST_P(GpuCollectives, OfARankThatIsLeavingStillReachALatePeer) {
   const TemporaryFolder folder;
   const auto rank = [] {
     const Env env;
-    const Communicator world = join(env);
+    const Communicator world = joined(env);
     const std::string flag = std::getenv("FLAG");
     const Tensor x = tensor(env, std::vector<float>{world.rank() == 0 ? 7.0F : 0.0F});
     if (world.rank() == 1) ASSERT_TRUE(eventually([&] { return read_file(flag) == "sent"; }));
@@ -194,7 +297,7 @@ TEST_P(GpuCollectives, AfterTheLibrarysExitHandlersAreAnErrorAndNoHang) {
 TEST_P(GpuCollectives, PassAnErrorOfTheLibraryOnToEveryRank) {
   const auto rank = [] {
     const Env env;
-    const Communicator world = join(env);
+    const Communicator world = joined(env);
     world.barrier();
     sim::set("nccl_hangs", 1);
     if (world.rank() == 1) sim::set("nccl_error", 2);
@@ -208,7 +311,7 @@ TEST_P(GpuCollectives, NameARankThatDiesInTheMiddleOfOne) {
   const auto rank = [] {
     std::signal(SIGTERM, SIG_IGN);
     const Env env;
-    const Communicator world = join(env);
+    const Communicator world = joined(env);
     const Tensor x = ones(env, {1});
     x.wait();
     sim::set("nccl_hangs", 1);
@@ -225,7 +328,7 @@ TEST_P(GpuCollectives, NameARankThatDiesInTheMiddleOfOne) {
 TEST_P(GpuCollectives, FailOnEveryRankIfAnInputFailsOnlyOnTheDevice) {
   const auto rank = [] {
     const Env env;
-    const Communicator world = join(env);
+    const Communicator world = joined(env);
     sim::set("held", 1);
     const Tensor x = gather_rows(ones(env, {1}), tensor(env, Indices{world.rank()}));
     world.all_reduce(x);
@@ -241,7 +344,7 @@ TEST_P(GpuCollectives, FailOnEveryRankIfAnInputFailsOnlyOnTheDevice) {
 TEST_P(GpuCollectives, TellThePeersOfALostDevice) {
   const auto rank = [] {
     const Env env;
-    const Communicator world = join(env);
+    const Communicator world = joined(env);
     world.barrier();
     if (world.rank() == 1) sim::set("sticky_error", 714);
     total_of_ones(world);

@@ -1,4 +1,5 @@
 #include <cuda_runtime_api.h>
+#include <unistd.h>
 
 #include <thread>
 
@@ -219,7 +220,7 @@ TEST_P(GpuDevice, AStepMakesAsManyCollectivesForManyParametersAsForFew) {
 TEST_P(GpuDevice, ComputesAndCopiesWhileACollectiveIsRunning) {
   const auto rank = [] {
     Env env;
-    const Communicator world = join(env);
+    const Communicator world = joined(env);
     const Tensor x = ones(env, {5});
     sim::set("nccl_hangs", 1);
     world.all_reduce(x);
@@ -230,6 +231,25 @@ TEST_P(GpuDevice, ComputesAndCopiesWhileACollectiveIsRunning) {
     env.close();
   };
   EXPECT_STATUS(on_ranks(2, rank, with()), 0);
+}
+
+TEST_P(GpuDevice, DeletersOfForeignMemoryShareOneThread) {
+  const auto program = [] {
+    const Env env;
+    cudaSetDevice(env.settings().device);
+    std::vector<pid_t> threads;
+    for (int i = 0; i < 20; ++i) {
+      void* memory = nullptr;
+      cudaMalloc(&memory, 4);
+      sim::set("held", 1);
+      fill(Tensor(env.wrap(memory, 4, [&] { threads.push_back(gettid()); }), {1}), 0);
+      sim::set("held", 0);
+      env.wait();
+    }
+    EXPECT_EQ(std::ranges::count(threads, threads.at(0)), 20);
+    EXPECT_NE(threads.at(0), gettid());
+  };
+  EXPECT_STATUS(in_new_process(program, with()), 0);
 }
 
 // These two break Lockstep's ordering from below, and so show that the other tests would notice.
@@ -291,6 +311,7 @@ TEST_F(Cuda, Tf32IsOffUnlessAskedFor) {
     };
     EXPECT_EQ(product(Env(options())), 1 + 0x1p-20);
     EXPECT_EQ(product(Env(options({{"simcuda.tf32", "on"}}))), 1);
+    EXPECT_EQ(product(Env(options({{"simcuda.cublas", "on"}}))), 1 + 0x1p-20);
   };
   EXPECT_STATUS(in_new_process(program), 0);
 }

@@ -15,9 +15,7 @@ constexpr bool same(int ours, int theirs) { return ours == theirs; }
 
 static_assert(same(kSuccess, ncclSuccess) && same(kInProgress, ncclInProgress) &&
               same(kSum, ncclSum));
-static_assert(same(kU8, ncclUint8) && same(kI32, ncclInt32) && same(kI64, ncclInt64));
-static_assert(same(kF16, ncclFloat16) && same(kF32, ncclFloat32) && same(kF64, ncclFloat64) &&
-              same(kBf16, ncclBfloat16));
+static_assert(same(kU8, ncclUint8));
 static_assert(sizeof(Id) == sizeof(ncclUniqueId) && kVersion == NCCL_VERSION(2, 17, 0));
 
 constexpr ncclConfig_t kTheirs = NCCL_CONFIG_INITIALIZER;

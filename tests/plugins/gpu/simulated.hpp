@@ -20,6 +20,13 @@ class OnSimulatedGpus : public testing::TestWithParam<std::string> {
   }
 };
 
+// Joins, and counts the collectives from then on.
+inline Communicator joined(const Runtime& runtime) {
+  Communicator world = join(runtime);
+  sim::set("collectives", 0);
+  return world;
+}
+
 inline auto simulated_backends() { return testing::Values("simcuda", "simhip"); }
 
 inline std::string backend_name(const testing::TestParamInfo<std::string>& test) {

@@ -158,11 +158,12 @@ TEST(Groups, AreReleasedOnceUnusedAndMustBeListedAlike) {
     const auto descriptors = [] {
       return std::distance(fs::directory_iterator("/proc/self/fd"), {});
     };
-    const auto before = descriptors();
+    std::ptrdiff_t before = 0;  // With one group, for which NCCL has many.
     const Tensor x = ones(env, {1});
     for (int count = 0; count < 20; ++count) {
       world.group({1, 0}).all_reduce(x);
       x.wait();
+      if (count == 0) before = descriptors();
     }
     EXPECT_EQ(x.item(), 1 << 20);
     EXPECT_LT(descriptors(), before + 10);

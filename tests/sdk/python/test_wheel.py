@@ -68,7 +68,7 @@ def test_the_wheel_needs_only_the_c_and_cpp_runtimes_and_has_its_types(venv):
     lines = [line.split() for line in call("ldd", *binaries).splitlines() if "=>" in line]
     outside = {line[0].split(".")[0] for line in lines if not line[2].startswith(str(venv))}
     assert outside <= {"libc", "libm", "libdl", "libpthread", "libgcc_s", "libstdc++", "libz"}
-    assert any(line[0].startswith("libdnnl") for line in lines)
+    assert any(line[0].startswith("libhwy") for line in lines)
 
 
 def test_the_command_leaves_signals_as_its_caller_has_them(venv):

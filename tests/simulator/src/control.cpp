@@ -12,9 +12,11 @@ namespace {
 struct Values {
   Values() {
     for (const char* name :
-         {"held", "start_error", "load_error", "sticky_error", "drop_waits", "early_events",
-          "nccl_hangs", "nccl_error", "abort_hangs", "ecc_errors", "off_the_bus", "launches",
-          "collectives", "allocations", "synchronizations", "contexts"}) {
+         {"held",         "start_error",    "load_error",  "sticky_error",   "drop_waits",
+          "early_events", "nccl_hangs",     "nccl_error",  "abort_hangs",    "ecc_errors",
+          "off_the_bus",  "launches",       "collectives", "allocations",    "synchronizations",
+          "contexts",     "calls",          "graphs",      "graph_launches", "stale_graphs",
+          "nccl_memory",  "listens_outside"}) {
       by_name[name] = 0;
     }
     by_name["seed"] = 1;

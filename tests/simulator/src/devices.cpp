@@ -93,6 +93,7 @@ Status call(const std::function<Status()>& body, bool needs_device) {
     status = sticky_error();
   }
   if (status == kSuccess) status = body();
+  if (status != kNotReady) count("calls");
   if (status != kSuccess && (status != kNotReady || flavour == Flavour::hip)) last_error = status;
   return status;
 }
@@ -187,8 +188,13 @@ Status load(FunctionAttributes* /*attributes*/, const void* kernel) {
   });
 }
 
-// The driver's two calls.
+// The driver's two calls, and the one by which a library's HIP runtime is told.
 // NOLINTBEGIN(readability-identifier-naming)
+extern "C" int hipRuntimeGetVersion(int* version) {
+  *version = 60400000;
+  return kSuccess;
+}
+
 extern "C" int cuCtxGetCurrent(void** context) {
   *context = current >= 0 ? &contexts.at(current) : nullptr;
   return kSuccess;

@@ -34,6 +34,10 @@ class Fabric {
 
   std::array<std::atomic<int>, kMostRanks> devices;  // 1 + each rank's, once it has come.
 
+  // By rank and peer, the ways that each of its handshakes connects: 1 for sending, 2 for
+  // receiving.
+  std::array<std::array<std::array<std::atomic<int>, 2>, kMostRanks>, kMostRanks> handshakes;
+
  private:
   struct Pipe {
     std::atomic<std::size_t> written;

@@ -96,6 +96,14 @@ void note_access(const Access& access, const Stream* stream, int device, const C
   (access.writes ? allocation.written : allocation.read)[stream] = clock.at(stream);
 }
 
+bool take_memory(std::int64_t bytes) {
+  const std::scoped_lock lock(memory().mutex);
+  std::size_t& used = memory().used[current_device()];
+  if (std::cmp_greater(used + bytes, get("memory"))) return false;
+  used += bytes;
+  return true;
+}
+
 Status allocate(void** address, std::size_t bytes) {
   return call([&] {
     const std::scoped_lock lock(memory().mutex);

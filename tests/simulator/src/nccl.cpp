@@ -1,5 +1,6 @@
 // NCCL and RCCL. Every other call stays in progress for some polls, and a sum adds the ranks from
-// the last to the first, which is not the order of the shard tree.
+// the last to the first, which is not the order of the shard tree. Two ranks connect at their first
+// message in each direction, in a handshake that both must make alike.
 #include <unistd.h>
 
 #include <algorithm>
@@ -22,6 +23,7 @@ enum Result : int {
   kOk = 0,
   kDeviceError = 1,
   kSystemError = 2,
+  kInternalError = 3,
   kInvalidArgument = 4,
   kInvalidUsage = 5,
   kInProgress = 7
@@ -57,7 +59,10 @@ struct Comm {
   bool has_connected = false;
   unsigned calls = 0;
   int polls_left = 0;
-  Work waiting{};  // The call that is in progress.
+  Work waiting{};                  // The call that is in progress.
+  std::map<int, int> connected{};  // By peer, the ways.
+  std::map<int, int> connecting{};
+  Result error = kOk;
 
   const std::thread::id caller = std::this_thread::get_id();
 
@@ -86,6 +91,31 @@ void start(const Work& work) {
   });
 }
 
+// Starts the handshakes that a group of messages needs.
+void begin_connecting(Comm& comm, const Work& work) {
+  const bool is_first = comm.connected.empty();
+  for (const Transfer& transfer : work.transfers) {
+    const int way = transfer.sends ? 1 : 2;
+    if ((comm.connected[transfer.peer] & way) == 0) comm.connecting[transfer.peer] |= way;
+  }
+  if (is_first && !take_memory(get("nccl_memory"))) comm.error = kDeviceError;
+  for (const auto& [peer, ways] : comm.connecting)
+    comm.fabric->handshakes.at(comm.rank).at(peer).at(comm.connected[peer] != 0 ? 1 : 0) = ways;
+}
+
+bool has_finished_connecting(Comm& comm) {
+  std::erase_if(comm.connecting, [&](const auto& entry) {
+    const auto [peer, ways] = entry;
+    const int theirs =
+        comm.fabric->handshakes.at(peer).at(comm.rank).at(comm.connected[peer] != 0 ? 1 : 0);
+    if (theirs == 0) return false;
+    if (theirs != (ways == 3 ? 3 : 3 - ways)) comm.error = kInternalError;
+    comm.connected[peer] |= ways;
+    return true;
+  });
+  return comm.connecting.empty() && comm.error == kOk;
+}
+
 Result submit(Work work) {
   Comm& comm = *work.comm;
   comm.check_alive();
@@ -95,7 +125,8 @@ Result submit(Work work) {
   call([&] {
     check_current(comm.device, "a communicator");
     check_current(device_of(work.stream), "a collective's stream");
-    comm.polls_left = comm.calls++ % 2 == 0 ? 3 : 0;
+    if (work.is_message) begin_connecting(comm, work);
+    comm.polls_left = comm.calls++ % 2 == 0 || !comm.connecting.empty() ? 3 : 0;
     result = comm.polls_left > 0 ? kInProgress : kOk;
     if (result == kOk) start(work);
     if (result == kInProgress) reserve(work.stream, true);
@@ -131,20 +162,16 @@ Result message(bool sends, const void* data, std::size_t bytes, int peer, Comm* 
   return group_depth > 0 ? kOk : submit(std::exchange(group, {}));
 }
 
-// With a root of -1, every rank gets a result.
-Result sum(const void* input, void* output, std::size_t count, int type, int reduction, int root,
-           bool scatters, Comm* comm, Stream* stream) {
+Result sum(const void* input, void* output, std::size_t count, int type, int reduction, Comm* comm,
+           Stream* stream) {
   if (reduction != 0) return kInvalidArgument;
   const std::size_t bytes = bytes_of(count, type);
-  const bool wants = root < 0 || root == comm->rank;
   const auto parts = std::make_shared<std::vector<std::byte>>(bytes * comm->size);
   Work work{comm, stream};
   for (int peer = 0; peer < comm->size; ++peer) {
-    if (root < 0 || peer == root)
-      add_transfer(work, true, input, scatters ? peer * bytes : 0, bytes, peer);
-    if (wants) work.transfers.push_back({false, parts->data() + peer * bytes, bytes, peer});
+    add_transfer(work, true, input, 0, bytes, peer);
+    work.transfers.push_back({false, parts->data() + peer * bytes, bytes, peer});
   }
-  if (!wants) return submit(work);
   work.accesses.push_back({output, bytes, true});
   work.finish = [=] {
     plugin::visit_type(type_of(type), [&]<class T>(T) {
@@ -178,6 +205,8 @@ int ncclGetVersion(int* version) {
 }
 
 const char* ncclGetErrorString(int result) {
+  if (result == kInternalError) return "Message truncated";
+  if (result == kDeviceError) return "out of memory, or a lost device";
   return result == kInvalidUsage ? "invalid usage" : "simulated network error";
 }
 const char* ncclGetLastError(void* /*comm*/) { return ""; }
@@ -198,6 +227,9 @@ int ncclCommInitRankConfig(void** comm, int size, UniqueId id, int rank, const v
   if (config.blocking != 0)
     breach("a communicator was made with blocking calls, which no deadline can end");
   if (call([] { return kSuccess; }) != kSuccess) return kDeviceError;
+  const char* interface = std::getenv("NCCL_SOCKET_IFNAME");
+  if (interface == nullptr || !std::string_view(interface).ends_with("lo"))
+    count("listens_outside");
   Fabric* fabric = Fabric::attach(id.path.data());
   if (fabric == nullptr) return kSystemError;
   fabric->devices.at(rank) = 1 + physical(current_device());
@@ -208,6 +240,10 @@ int ncclCommInitRankConfig(void** comm, int size, UniqueId id, int rank, const v
 int ncclCommGetAsyncError(void* handle, int* state) {
   Comm& comm = *static_cast<Comm*>(handle);
   comm.check_alive();
+  if (!has_finished_connecting(comm)) {
+    *state = comm.error != kOk ? comm.error : kInProgress;
+    return kOk;
+  }
   if (std::exchange(comm.polls_left, std::max(comm.polls_left - 1, 0)) == 1) {
     reserve(comm.waiting.stream, false);
     start(comm.waiting);
@@ -288,17 +324,7 @@ int ncclAllGather(const void* input, void* output, std::size_t count, int type, 
 
 int ncclAllReduce(const void* input, void* output, std::size_t count, int type, int reduction,
                   void* comm, Stream* stream) {
-  return sum(input, output, count, type, reduction, -1, false, static_cast<Comm*>(comm), stream);
-}
-
-int ncclReduce(const void* input, void* output, std::size_t count, int type, int reduction,
-               int root, void* comm, Stream* stream) {
-  return sum(input, output, count, type, reduction, root, false, static_cast<Comm*>(comm), stream);
-}
-
-int ncclReduceScatter(const void* input, void* output, std::size_t count, int type, int reduction,
-                      void* comm, Stream* stream) {
-  return sum(input, output, count, type, reduction, -1, true, static_cast<Comm*>(comm), stream);
+  return sum(input, output, count, type, reduction, static_cast<Comm*>(comm), stream);
 }
 
 }  // extern "C"

@@ -42,6 +42,7 @@ struct Access {
 
 // Checks that the work at the stream's `clock` follows every other use of the allocation.
 void note_access(const Access& access, const Stream* stream, int device, const Clock& clock);
+[[nodiscard]] bool take_memory(std::int64_t bytes);  // Of the current device, for a library.
 [[nodiscard]] bool is_device_memory(const void* address);
 [[nodiscard]] bool is_pinned(const void* address);
 
@@ -58,6 +59,7 @@ template <class T = std::byte>
 // streams.cpp
 
 void enqueue(Stream* stream, const std::vector<Access>& accesses, std::function<void()> work);
+[[nodiscard]] Status enqueue_kernel(const Launch& work, Stream* stream);
 void synchronize_device();
 
 // While NCCL has yet to put its work on the stream, nobody else may.

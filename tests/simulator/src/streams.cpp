@@ -232,20 +232,24 @@ Status wait(Stream* stream, Event* event, unsigned /*flags*/) {
   });
 }
 
-Status launch(Launch work, std::span<const Parameter> parameters, Stream* stream) {
-  return call([&] {
-    check_current(device_of(stream), "a kernel's stream");
-    if (work.blocks == 0 || work.threads == 0 || work.threads > 1024) return kInvalidConfiguration;
-    if (const Status status = load(nullptr, work.kernel); status != kSuccess) return status;
-    std::vector<Access> accesses;
-    for (const Parameter& parameter : parameters) translate(parameter, accesses);
-    count("launches");
-    enqueue(stream, accesses, [work = std::move(work), seed = get("seed") + get("launches")] {
-      sticky_error() = static_cast<Status>(get("sticky_error"));
-      if (sticky_error() == kSuccess) run_grid(work, seed);
-    });
-    return kSuccess;
+Status enqueue_kernel(const Launch& work, Stream* stream) {
+  check_current(device_of(stream), "a kernel's stream");
+  if (work.blocks == 0 || work.threads == 0 || work.threads > 1024) return kInvalidConfiguration;
+  if (const Status status = is_loaded(work.kernel) ? kSuccess : load(nullptr, work.kernel);
+      status != kSuccess)
+    return status;
+  std::vector<Access> accesses;
+  for (const Parameter& parameter : work.parameters) translate(parameter, accesses);
+  count("launches");
+  enqueue(stream, accesses, [work, seed = get("seed") + get("launches")] {
+    sticky_error() = static_cast<Status>(get("sticky_error"));
+    if (sticky_error() == kSuccess) run_grid(work, seed);
   });
+  return kSuccess;
+}
+
+Status launch(const Launch& work, Stream* stream) {
+  return call([&] { return enqueue_kernel(work, stream); });
 }
 
 }  // namespace sim

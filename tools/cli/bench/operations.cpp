@@ -1,6 +1,7 @@
-// Single operations, each awaited.
+// Single operations, each awaited. Small products are timed in runs, of which the last is.
 #include <fmt/format.h>
 
+#include <array>
 #include <cmath>
 #include <functional>
 
@@ -21,6 +22,7 @@ struct Case {
   const char* unit;
   std::function<Tensor()> run;
   std::function<double(std::int64_t)> expected;  // Of an element.
+  std::int64_t calls = 1;                        // In a run.
 };
 
 void measure(const Case& each) {
@@ -35,32 +37,58 @@ void measure(const Case& each) {
   std::vector<double> times;
   double total = 0;
   while (times.size() < 7 || (total < 0.2 && times.size() < 1000))
-    total += times.emplace_back(seconds_of([&] { each.run().wait(); }));
-  const double seconds = median(times);
-  fmt::print("{} {} {:.1f} {:.1f} {}\n", each.name, each.size, seconds * 1e6,
+    total += times.emplace_back(seconds_of([&] {
+      for (std::int64_t call = 1; call < each.calls; ++call) each.run();
+      each.run().wait();
+    }));
+  const double seconds = median(times) / static_cast<double>(each.calls);
+  fmt::print("{} {} {:.2f} {:.1f} {}\n", each.name, each.size, seconds * 1e6,
              each.amount / seconds / 1e9, each.unit);
 }
 
-void measure_matmul(const Env& env, std::int64_t m, std::int64_t n, std::int64_t k) {
-  const Tensor a = uniform(env, {m, k});
-  const Tensor b = uniform(env, {k, n});
+void measure_matmul(const Env& env, std::int64_t m, std::int64_t n, std::int64_t k,
+                    Transpose transpose = Transpose::none) {
+  const bool flip_a = transpose == Transpose::a;
+  const bool flip_b = transpose == Transpose::b;
+  const Tensor a = uniform(env, flip_a ? Shape{k, m} : Shape{m, k});
+  const Tensor b = uniform(env, flip_b ? Shape{n, k} : Shape{k, n});
   const Tensor c = empty(env, {m, n});
   const auto expected = [=, left = a.to_vector(), right = b.to_vector()](std::int64_t i) {
     double sum = 0;
-    for (std::int64_t j = 0; j < k; ++j) sum += double{left[i / n * k + j]} * right[j * n + i % n];
+    for (std::int64_t j = 0; j < k; ++j)
+      sum += double{left[flip_a ? j * m + i / n : i / n * k + j]} *
+             right[flip_b ? i % n * k + j : j * n + i % n];
     return sum;
   };
-  measure({"matmul", fmt::format("{}x{}x{}", m, n, k), 2.0 * static_cast<double>(m * n * k),
-           "GFLOP/s", [&] { return matmul(a, b, Transpose::none, into(c)); }, expected});
+  measure({"matmul",
+           fmt::format("{}x{}x{}{}", m, n, k,
+                       flip_a   ? ",TN"
+                       : flip_b ? ",NT"
+                                : ""),
+           2.0 * static_cast<double>(m * n * k), "GFLOP/s",
+           [&] { return matmul(a, b, transpose, into(c)); }, expected,
+           std::clamp<std::int64_t>(20'000'000 / (m * n * k), 1, 100)});
+}
+
+// Those of a step of the reference job, on one rank.
+void measure_reference_products(const Env& env) {
+  constexpr std::int64_t kBatch = 128;
+  for (const auto& [inputs, outputs] : {std::array{784, 256}, {256, 128}, {128, 10}}) {
+    measure_matmul(env, kBatch, outputs, inputs, Transpose::b);
+    measure_matmul(env, outputs, inputs, kBatch, Transpose::a);
+    if (inputs != 784) measure_matmul(env, kBatch, inputs, outputs);
+  }
 }
 
 }  // namespace
 
 void operations() {
   Env env;
+  measure_reference_products(env);
   measure_matmul(env, 32, 256, 784);
   measure_matmul(env, 512, 512, 512);
   measure_matmul(env, 2048, 2048, 2048);
+  if ((env.device().flags & LKS_DEVICE_ACCELERATOR) != 0) measure_matmul(env, 4096, 4096, 4096);
 
   constexpr std::int64_t kEdge = 2048;
   constexpr double kBytes = 4.0 * kEdge * kEdge;

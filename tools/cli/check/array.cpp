@@ -1,5 +1,6 @@
 #include "check/array.hpp"
 
+#include <algorithm>
 #include <cmath>
 #include <random>
 
@@ -32,6 +33,25 @@ Doubles Array::values() const {
   return all;
 }
 
+Array Array::canonical() const {
+  Array result = *this;
+  visit_type(type, [&]<class T>(T) {
+    for (std::size_t i = 0; i < size(); ++i) {
+      const T value = plugin::canonical(get<T>(i));
+      std::memcpy(&result.bytes[i * sizeof(T)], &value, sizeof(T));
+    }
+  });
+  return result;
+}
+
+Array Array::reversed() const {
+  Array result{type, {}};
+  visit_type(type, [&]<class T>(T) {
+    for (std::size_t i = size(); i-- > 0;) result.append(get<T>(i));
+  });
+  return result;
+}
+
 Doubles generate(int64_t count, const std::function<double(int64_t)>& value) {
   Doubles values(count);
   for (int64_t i = 0; i < count; ++i) values[i] = value(i);
@@ -62,6 +82,20 @@ void expect_exactly(std::string_view what, const Array& got, const Array& wanted
       fail("{}: element {} is {}, not {}", what, i, got.get<int64_t>(i), wanted.get<int64_t>(i));
     fail("{}: element {} is {}, not exactly {}", what, i, ours[i], theirs[i]);
   }
+}
+
+void expect_identical(std::string_view what, const Array& got, const Array& wanted) {
+  expect_exactly(what, got, wanted);
+  const auto [ours, theirs] = std::ranges::mismatch(got.bytes, wanted.bytes);
+  if (ours == got.bytes.end()) return;
+  const std::size_t size = plugin::type_size(got.type);
+  const std::size_t place = (ours - got.bytes.begin()) / size;
+  const auto bits = [&](const Array& array) {
+    std::uint64_t word = 0;
+    std::memcpy(&word, &array.bytes[place * size], size);
+    return word;
+  };
+  fail("{}: element {} is the NaN {:#x}, not {:#x}", what, place, bits(got), bits(wanted));
 }
 
 void expect_near(std::string_view what, const Array& got, const Doubles& wanted,

@@ -24,6 +24,8 @@ struct Array {
 
   [[nodiscard]] std::size_t size() const { return bytes.size() / plugin::type_size(type); }
   [[nodiscard]] Doubles values() const;
+  [[nodiscard]] Array canonical() const;  // With the one NaN of the arithmetic for any other.
+  [[nodiscard]] Array reversed() const;
 
   template <class T>
   [[nodiscard]] T get(std::size_t place) const {
@@ -46,8 +48,19 @@ struct Array {
 
 [[nodiscard]] double rounded(lks_type type, double value);
 
-// Bit for bit, except that any NaN matches any other.
+// The order of lks.sum, for at least one value.
+template <class T>
+[[nodiscard]] T tree_sum(std::vector<T> values) {
+  for (std::size_t apart = 1; apart < values.size(); apart *= 2) {
+    for (std::size_t i = 0; i + apart < values.size(); i += 2 * apart)
+      values[i] += values[i + apart];
+  }
+  return values[0];
+}
+
+// Bit for bit. In the first, any NaN matches any other.
 void expect_exactly(std::string_view what, const Array& got, const Array& wanted);
+void expect_identical(std::string_view what, const Array& got, const Array& wanted);
 void expect_near(std::string_view what, const Array& got, const Doubles& wanted,
                  const Doubles& tolerances);
 

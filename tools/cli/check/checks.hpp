@@ -18,6 +18,7 @@ struct Check {
   // Returns if the check has passed, perhaps with a remark.
   std::function<std::string(const BarePlugin&)> run;
   bool on_ranks = false;
+  int repeats = 1;  // In as many processes, whose remarks must be equal word for word.
 };
 
 using Checks = std::vector<Check>;

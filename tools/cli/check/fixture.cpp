@@ -99,6 +99,11 @@ Fixture::Fixture(const BarePlugin& plugin, int index)
   stream_ = create_stream(LKS_STREAM_COMPUTE);
 }
 
+std::uint32_t Fixture::arithmetic() const {
+  entering("version");
+  return tables.arithmetic ? tables.arithmetic->version(device()) : 0;
+}
+
 Owned<lks_memory> Fixture::allocate(std::size_t bytes) const {
   lks_memory* memory = nullptr;
   call("memory_allocate", backend.memory_allocate, device(), bytes, &memory);

@@ -61,6 +61,7 @@ class Fixture {
 
   [[nodiscard]] lks_device* device() const { return device_.get(); }
   [[nodiscard]] lks_stream* stream() const { return stream_.get(); }  // For computing.
+  [[nodiscard]] std::uint32_t arithmetic() const;  // The version that it declares, or 0.
   [[nodiscard]] bool has(std::uint32_t flag) const { return (info.flags & flag) != 0; }
 
   [[nodiscard]] Owned<lks_memory> allocate(std::size_t bytes) const;

@@ -95,6 +95,23 @@ void run_in_children(Result& result, const SuiteOptions& options, int ranks) {
     result.reason = fmt::format("on {} rank{}", ranks, ranks > 1 ? "s" : "");
 }
 
+// Each process's remark is a list of words "NAME=DIGEST".
+void run_repeatedly(Result& result, const SuiteOptions& options, int repeats) {
+  run_in_children(result, options, 0);
+  const std::string first = result.reason;
+  for (int count = 1; count < repeats && result.status == kPass; ++count) {
+    run_in_children(result, options, 0);
+    if (result.status != kPass || result.reason == first) continue;
+    const auto differs =
+        static_cast<std::size_t>(std::ranges::mismatch(first, result.reason).in1 - first.begin());
+    const std::size_t word = first.rfind(' ', differs - 1) + 1;
+    result.status = kFail;
+    result.reason = fmt::format("{} gives other bits in process {} than in the first",
+                                first.substr(word, first.find('=', word) - word), count + 1);
+  }
+  if (result.status == kPass) result.reason = fmt::format("in {} processes", repeats);
+}
+
 int ranks_for(const Json& plugin, int most) {
   const Json devices = plugin.value("devices", Json::array());
   const bool is_accelerator = !devices.empty() && devices.front().at("accelerator") == true;
@@ -125,9 +142,18 @@ void run_suite(const SuiteOptions& options, const std::function<void(const Resul
     } else if (check.on_ranks && plugin.value("collectives", Json::array()).empty()) {
       result.status = kNotSupported;
       result.reason = "jobs stage their collectives through the host";
+    } else if (check.repeats > 1) {
+      run_repeatedly(result, options, check.repeats);
     } else {
-      run_in_children(result, options, check.on_ranks ? ranks_for(plugin, options.ranks) : 0);
+      const int ranks = check.on_ranks ? ranks_for(plugin, options.ranks) : 0;
+      run_in_children(result, options, ranks);
       if (result.status == kFail) obstacles[check.name] = check.name;
+      if (ranks == 1)
+        result.not_tried = options.ranks == 1
+                               ? "collectives between ranks, since --ranks is 1"
+                               : "collectives between ranks, since there is only one device";
+      if (check.name == "arithmetic" && result.status == kNotSupported)
+        result.not_tried = "results byte for byte, since it declares no known arithmetic";
     }
     show(result);
   }

@@ -20,6 +20,7 @@ struct Result {
   std::string rule;
   std::string status;  // One of verdict.hpp's.
   std::string reason;
+  std::string not_tried{};  // What a pass leaves open, and why.
 };
 
 // Calls `show` as each result comes in.

@@ -35,6 +35,24 @@ void call(std::string_view context, Entry entry, Arguments... arguments) {
 [[nodiscard]] lks_device* device_of(const Runtime& runtime) noexcept;
 [[nodiscard]] lks_stream* stream_of(const Runtime& runtime, Lane lane) noexcept;
 
+// Whether the device's operations give the one result that operations.h defines.
+[[nodiscard]] inline bool keeps_arithmetic(const Runtime& runtime) noexcept {
+  const auto& table = tables_of(runtime).arithmetic;
+  return table && table->version(device_of(runtime)) == LKS_ARITHMETIC_VERSION;
+}
+
+// Gives the memory that is cached back to the device.
+void trim_memory(const Runtime& runtime) noexcept;
+
+// This thread calls `submit_them`, once, before it next submits or waits.
+void hold_back(void (*submit_them)()) noexcept;
+
+// Whether no other Buffer refers to its allocation.
+[[nodiscard]] bool is_only_handle(const Buffer& buffer) noexcept;
+
+// Both as one range, if b starts where a ends. Else it refers to nothing.
+[[nodiscard]] Buffer joined(const Buffer& a, const Buffer& b) noexcept;
+
 // For a buffer that refers to something. The memory is null if its allocation is empty.
 [[nodiscard]] lks_buffer place_of(const Buffer& buffer) noexcept;
 

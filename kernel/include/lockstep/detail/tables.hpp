@@ -14,6 +14,8 @@ struct Tables {
   lks_backend backend{};
   std::vector<lks_option> options;
   std::vector<lks_operation> operations;
+  std::optional<lks_arithmetic> arithmetic;
+  std::optional<lks_graphs> graphs;
   std::optional<lks_collectives> collectives;
   std::optional<lks_foreign_memory> foreign_memory;
   std::optional<lks_native> native;

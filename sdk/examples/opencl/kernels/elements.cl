@@ -5,35 +5,35 @@
     ITEM(i);                                                                                      \
     const T u = AS(T, a)[i];                                                                      \
     const T v = AS(T, b)[i];                                                                      \
-    AS(T, y)[i] = function == 0   ? u + v                                                         \
-                  : function == 1 ? u - v                                                         \
-                  : function == 2 ? u * v                                                         \
-                  : function == 3 ? u / v                                                         \
-                                  : (v > 0 ? u : 0);                                              \
+    const T result = function == 0   ? u + v                                                      \
+                     : function == 1 ? u - v                                                      \
+                     : function == 2 ? u * v                                                      \
+                     : function == 3 ? u / v                                                      \
+                                     : (v > 0 ? u : 0);                                           \
+    SET(T, y, i, result);                                                                         \
   }                                                                                               \
                                                                                                   \
   kernel void scale_##T(long items, BUFFER(y), BUFFER(x), double factor) {                        \
     ITEM(i);                                                                                      \
-    AS(T, y)[i] = AS(T, x)[i] * (T)factor;                                                        \
+    SET(T, y, i, AS(T, x)[i] * (T)factor);                                                        \
   }                                                                                               \
                                                                                                   \
   kernel void clamp_##T(long items, BUFFER(y), BUFFER(x), double low, double high) {              \
     ITEM(i);                                                                                      \
     const T value = AS(T, x)[i];                                                                  \
-    AS(T, y)[i] = value < (T)low ? (T)low : value > (T)high ? (T)high : value;                    \
+    SET(T, y, i, value < (T)low ? (T)low : value > (T)high ? (T)high : value);                    \
   }                                                                                               \
                                                                                                   \
   kernel void add_bias_##T(long items, BUFFER(y), BUFFER(x), BUFFER(bias), long columns) {        \
     ITEM(i);                                                                                      \
-    AS(T, y)[i] = AS(T, x)[i] + AS(T, bias)[i % columns];                                         \
+    SET(T, y, i, AS(T, x)[i] + AS(T, bias)[i % columns]);                                         \
   }                                                                                               \
                                                                                                   \
   kernel void sum_##T(long items, BUFFER(y), BUFFER(x), long length, long inner) {                \
     ITEM(i);                                                                                      \
     global const T* values = AS(T, x) + i / inner * length * inner + i % inner;                   \
-    T total = 0;                                                                                  \
-    for (long j = 0; j < length; ++j) total += values[j * inner];                                 \
-    AS(T, y)[i] = total;                                                                          \
+    TREE_SUM(T, total, j, length, values[j * inner]);                                             \
+    SET(T, y, i, total);                                                                          \
   }                                                                                               \
                                                                                                   \
   kernel void greatest_##T(long items, BUFFER(y), BUFFER(x), long length, long inner,             \
@@ -47,7 +47,7 @@
     if (gives_place) {                                                                            \
       AS(long, y)[i] = best;                                                                      \
     } else {                                                                                      \
-      AS(T, y)[i] = values[best * inner];                                                         \
+      SET(T, y, i, values[best * inner]);                                                         \
     }                                                                                             \
   }
 

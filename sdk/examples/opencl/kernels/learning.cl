@@ -1,31 +1,36 @@
 // The loss, with one work item for each row, and the optimisers' steps.
 
-static double log_sum_exp(global const float* logits, long classes) {
+static float peak_of(global const float* logits, long classes) {
   float peak = logits[0];
   for (long i = 1; i < classes; ++i) peak = fmax(peak, logits[i]);
-  double total = 0;
-  for (long i = 0; i < classes; ++i) total += exp(logits[i] - peak);
-  return peak + log(total);
+  return peak;
+}
+
+static float total_of(global const float* logits, long classes, float peak) {
+  TREE_SUM(float, total, i, classes, lks_exp(logits[i] - peak));
+  return total;
 }
 
 kernel void loss(long items, BUFFER(losses), BUFFER(logits), BUFFER(labels), long classes,
-                 BUFFER(complaint)) {
+                 BUFFER(range_error)) {
   ITEM(row);
   global const float* values = AS(float, logits) + row * classes;
   const long label = AS(long, labels)[row];
-  if (!is_in_range(label, classes, AS(Complaint, complaint))) return;
-  AS(float, losses)[row] = log_sum_exp(values, classes) - values[label];
+  if (!is_in_range(label, classes, AS(RangeError, range_error))) return;
+  const float peak = peak_of(values, classes);
+  SET(float, losses, row, lks_log(total_of(values, classes, peak)) + (peak - values[label]));
 }
 
 kernel void loss_backward(long items, BUFFER(dlogits), BUFFER(logits), BUFFER(labels), long classes,
-                          float factor, BUFFER(complaint)) {
+                          float factor, BUFFER(range_error)) {
   ITEM(row);
   global const float* values = AS(float, logits) + row * classes;
   const long label = AS(long, labels)[row];
-  if (!is_in_range(label, classes, AS(Complaint, complaint))) return;
-  const double total = log_sum_exp(values, classes);
+  if (!is_in_range(label, classes, AS(RangeError, range_error))) return;
+  const float peak = peak_of(values, classes);
+  const float total = total_of(values, classes, peak);
   for (long i = 0; i < classes; ++i) {
-    AS(float, dlogits)[row * classes + i] = (exp((float)(values[i] - total)) - (i == label)) * factor;
+    SET(float, dlogits, row * classes + i, (lks_exp(values[i] - peak) / total - (i == label)) * factor);
   }
 }
 
@@ -36,8 +41,8 @@ kernel void sgd(long items, BUFFER(weights), BUFFER(velocities), BUFFER(gradient
   const float gradient = AS(float, gradients)[i];
   const float velocity =
       momentum * AS(float, velocities)[i] + (decay != 0 ? gradient + decay * weight : gradient);
-  AS(float, velocities)[i] = velocity;
-  AS(float, weights)[i] = weight - rate * velocity;
+  SET(float, velocities, i, velocity);
+  SET(float, weights, i, weight - rate * velocity);
 }
 
 kernel void adamw(long items, BUFFER(weights), BUFFER(firsts), BUFFER(seconds), BUFFER(gradients),
@@ -47,8 +52,8 @@ kernel void adamw(long items, BUFFER(weights), BUFFER(firsts), BUFFER(seconds), 
   const float gradient = AS(float, gradients)[i];
   const float first = beta1 * AS(float, firsts)[i] + rest1 * gradient;
   const float second = beta2 * AS(float, seconds)[i] + rest2 * (gradient * gradient);
-  AS(float, firsts)[i] = first;
-  AS(float, seconds)[i] = second;
-  AS(float, weights)[i] =
-      AS(float, weights)[i] * keep - stride * (first / (sqrt(second) / correction + epsilon));
+  const float change = first / (sqrt(second) / correction + epsilon);
+  SET(float, firsts, i, first);
+  SET(float, seconds, i, second);
+  SET(float, weights, i, AS(float, weights)[i] * keep - stride * change);
 }

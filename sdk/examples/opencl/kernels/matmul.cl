@@ -28,7 +28,7 @@ kernel void matmul(long items, BUFFER(c), BUFFER(a), BUFFER(b), long m, long n, 
   KEEP(0) KEEP(1) KEEP(2) KEEP(3) KEEP(4) KEEP(5) KEEP(6) KEEP(7)
   for (long row = 0; row < min(8L, m - top); ++row) {
     for (long column = 0; column < min(8L, n - left); ++column) {
-      AS(float, c)[(top + row) * n + left + column] = results[8 * row + column];
+      SET(float, c, (top + row) * n + left + column, results[8 * row + column]);
     }
   }
 }

@@ -8,10 +8,10 @@ kernel void fill(long items, BUFFER(y), long size, long bits) {
 }
 
 kernel void gather_rows(long items, BUFFER(y), BUFFER(table), BUFFER(indices), long rows, long size,
-                        BUFFER(complaint)) {
+                        BUFFER(range_error)) {
   ITEM(i);
   const long row = AS(long, indices)[i];
-  if (!is_in_range(row, rows, AS(Complaint, complaint))) return;
+  if (!is_in_range(row, rows, AS(RangeError, range_error))) return;
   for (long byte = 0; byte < size; ++byte) {
     AS(uchar, y)[i * size + byte] = AS(uchar, table)[row * size + byte];
   }
@@ -59,10 +59,11 @@ kernel void cast(long items, BUFFER(y), BUFFER(x), long to, long from) {
     const bool is_too_far = is_whole ? size > abs(whole) : fabs(nearest) > fabs(real);
     const float value = sticky(toward_zero(nearest, is_too_far), is_exact);
     if (to == F16) vstore_half_rte(value, i, AS(half, y));
+    if (to == F16 && isnan(value)) AS(ushort, y)[i] = 0x7E00;
     if (to == BF16) AS(ushort, y)[i] = to_bfloat16(value);
   }
-  if (to == F32) AS(float, y)[i] = nearest;
-  if (to == F64) AS(double, y)[i] = is_whole ? (double)whole : real;
+  if (to == F32) SET(float, y, i, nearest);
+  if (to == F64) SET(double, y, i, is_whole ? (double)whole : real);
   if (to == I32) AS(int, y)[i] = convert_int_sat(whole);
   if (to == I64) AS(long, y)[i] = whole;
   if (to == U8) AS(uchar, y)[i] = convert_uchar_sat(whole);

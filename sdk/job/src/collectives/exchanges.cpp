@@ -17,9 +17,9 @@ class Direct : public Task {
   explicit Direct(Plan given) : plan(std::move(given)) {}
 
   Progress step(const Context& context) final {
-    if (!request) plan.membership->check_not_failed();
+    if (!std::exchange(has_begun_, true)) plan.membership->check_not_failed();
     try {
-      return advance(context, request ? *request : start(context));
+      return advance(context);
     } catch (const Error& error) {
       plan.membership->fail(error);
     }
@@ -43,9 +43,9 @@ class Direct : public Task {
 
  protected:
   [[nodiscard]] virtual lks_buffer place_of(const Binding& binding) { return binding.device; }
-  [[nodiscard]] virtual Progress advance(const Context& /*context*/, Channel::Request& own) {
-    return own.test();
-  }
+  [[nodiscard]] virtual Progress advance(const Context& context) { return started(context).test(); }
+
+  Channel::Request& started(const Context& context) { return request ? *request : start(context); }
 
   const Plan plan;
   std::optional<Channel::Request> request;
@@ -62,6 +62,8 @@ class Direct : public Task {
     if (plan.output >= 0) collective.output = place_of(context.bindings[plan.output]);
     return request.emplace(plan.membership->carrier(), collective);
   }
+
+  bool has_begun_ = false;
 };
 
 class Staged final : public Direct {
@@ -100,9 +102,9 @@ class Supervised final : public Direct {
   static constexpr std::chrono::seconds kOverdue{2};
   static constexpr std::chrono::milliseconds kCheckInterval{100};
 
-  Progress advance(const Context& context, Channel::Request& own) override {
+  Progress advance(const Context& context) override {
     const Progress before = device_;
-    if (device_ != Progress::done && !device_error_) test_device(own);
+    if (device_ != Progress::done && !device_error_) test_device(started(context));
 
     Channel& host = plan.membership->host();
     Comparisons& comparisons = plan.membership->comparisons();
@@ -139,7 +141,9 @@ class Supervised final : public Direct {
     }
   }
 
-  Progress device_ = Progress::waiting;
+  // The announcements are a barrier already. One on the devices could be cut short by a peer that
+  // has passed it and leaves.
+  Progress device_ = plan.collective.kind == LKS_BARRIER ? Progress::done : Progress::waiting;
   std::exception_ptr device_error_;
   Clock::time_point cause_deadline_;
   Clock::time_point check_at_;

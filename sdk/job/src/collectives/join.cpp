@@ -105,11 +105,9 @@ std::optional<std::string> compare_accelerators(const Runtime& runtime, StoreCli
   if ((device.flags & LKS_DEVICE_ACCELERATOR) == 0) return std::nullopt;
   const auto names = store.exchange("device", device.name);
   if (const std::size_t rank = first_to_differ(names)) {
-    warn_once(
-        runtime,
-        fmt::format(
-            "rank 0 has {}, but rank {} has {}. The bits may then depend on the number of ranks.",
-            names[0], rank, names[rank]));
+    warn_once(runtime, fmt::format("rank 0 has {}, but rank {} has {}. The bits of kernels that "
+                                   "are not Lockstep's own may then depend on the number of ranks.",
+                                   names[0], rank, names[rank]));
   }
   const auto uuids = store.exchange(
       "uuid", detail::machine_identity().append(std::begin(device.uuid), std::end(device.uuid)));
@@ -126,6 +124,9 @@ std::unique_ptr<Channel> open_backend(const Runtime& runtime, StoreClient& store
                                       const detail::Topology& topology) {
   auto obstacle = compare_accelerators(runtime, store);
   if (!detail::tables_of(runtime).collectives) return nullptr;
+  // A library such as NCCL takes its memory now, and one rank alone could not try again.
+  if (!obstacle && store.settings().placement.world_size > 1 && detail::is_asynchronous(runtime))
+    detail::trim_memory(runtime);
   try {
     if (!obstacle) return std::make_unique<Channel>(runtime, store, topology);
   } catch (const Error& error) {

@@ -1,6 +1,7 @@
-// Arithmetic on tensors. Every call checks its arguments, submits one instruction, and returns.
+// Arithmetic on tensors. Every call checks its arguments, submits its work, and returns.
 //
-// Thread safety: any thread may call these. A wrong call throws, and submits nothing.
+// Thread safety: any thread may call these, but not inside an instruction. A wrong call throws, and
+// submits nothing.
 #pragma once
 
 #include <cstdint>

@@ -1,7 +1,7 @@
 // Making, filling, copying and converting tensors, of any type. Every call returns at once.
 //
-// Thread safety: any thread may call these, but a RandomStream, even the default one, serves one
-// thread at a time. A wrong call throws, and submits nothing.
+// Thread safety: any thread may call these outside an instruction, but a RandomStream, even the
+// default one, serves one thread at a time. A wrong call throws, and submits nothing.
 #pragma once
 
 #include <concepts>

@@ -1,7 +1,7 @@
 // The operations of neural networks and their optimisers, in f32. Those marked so take f64 too.
 //
-// Thread safety: any thread may call these, but a RandomStream serves one thread at a time. A wrong
-// call throws, and submits nothing.
+// Thread safety: any thread may call these outside an instruction, but a RandomStream serves one
+// thread at a time. A wrong call throws, and submits nothing.
 #pragma once
 
 #include <cstdint>

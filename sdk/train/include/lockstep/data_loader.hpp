@@ -21,6 +21,10 @@ class Epoch;
 namespace detail {
 // A hash of all batches' indices. Checkpoints hold it, so it must not change.
 [[nodiscard]] std::uint64_t digest_of(const Epoch& epoch) noexcept;
+
+// From now on, a TensorDataset's shards are slices of one fetch. Their alignment then depends on
+// the ranks, which only the one arithmetic allows.
+void fetch_shards_together(Epoch& epoch) noexcept;
 }  // namespace detail
 
 inline constexpr std::int64_t kNoLimit = std::numeric_limits<std::int64_t>::max();
@@ -99,9 +103,10 @@ class Epoch {
 
  private:
   friend std::uint64_t detail::digest_of(const Epoch& epoch) noexcept;
-  class Feed;
+  friend void detail::fetch_shards_together(Epoch& epoch) noexcept;
+  class Fetcher;
 
-  std::unique_ptr<Feed> feed_;
+  std::unique_ptr<Fetcher> fetcher_;
 };
 
 }  // namespace lockstep

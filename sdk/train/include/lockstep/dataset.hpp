@@ -1,4 +1,6 @@
 // Where samples come from.
+//
+// Thread safety: fetch may run on a loader's thread, beside the calls of other loaders.
 #pragma once
 
 #include <any>

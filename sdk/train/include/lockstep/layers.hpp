@@ -16,6 +16,10 @@
 
 namespace lockstep {
 
+namespace detail {
+class BatchedPass;
+}  // namespace detail
+
 // A layer keeps nothing of a pass, since several shards go through it: what its backward pass
 // needs, its forward pass puts in `saved`.
 class Layer {
@@ -45,6 +49,8 @@ class Linear final : public Layer {
                                 bool needs_dx) const override;
 
  private:
+  friend class detail::BatchedPass;
+
   std::string weight_name_;
   std::string bias_name_;
   Tensor weight_;
@@ -68,6 +74,8 @@ class Dropout final : public Layer {
                                 bool needs_dx) const override;
 
  private:
+  friend class detail::BatchedPass;
+
   double probability_;
 };
 
@@ -89,6 +97,8 @@ class Sequential final : public Layer {
                                 bool needs_dx) const override;
 
  private:
+  friend class detail::BatchedPass;
+
   void append(std::shared_ptr<const Layer> layer);
 
   std::vector<std::shared_ptr<const Layer>> layers_;
@@ -107,6 +117,8 @@ class Classifier final : public Model {
   void backward(const Outputs& outputs, double factor, Gradients& gradients) const override;
 
  private:
+  friend class detail::BatchedPass;
+
   Sequential network_;
 };
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include <lockstep/detail/recorder.hpp>
 #include <lockstep/trainer.hpp>
 
 #include "checks.hpp"
@@ -83,6 +84,8 @@ void Dispatcher::restore_filters(const Member& member) {
 
 void Dispatcher::emit(TrainEvent event, const EventInfo::Parts& parts) const {
   const EventInfo info(event, parts);
+  std::optional<Recorder::Scope> unrecorded;
+  if ((*this)[event].has_listeners()) unrecorded.emplace(nullptr);
   (*this)[event].emit(&info);
 }
 

@@ -91,6 +91,14 @@ void clip_norm(const Parameters& gradients, double limit) {
   for (const auto& [name, gradient] : gradients) scale(gradient, limit / norm, into(gradient));
 }
 
+// Taylor's series, since std::cos may differ from one processor to another.
+double cospi(double x) {
+  const double angle = std::numbers::pi * (0.5 - std::abs(std::remainder(x, 2)));
+  double factor = 1;
+  for (int n = 22; n > 0; n -= 2) factor = 1 - factor * angle * angle / (n * (n + 1));
+  return std::clamp(angle * factor, -1.0, 1.0);
+}
+
 }  // namespace
 
 Decay linear_decay(double last) {
@@ -98,9 +106,7 @@ Decay linear_decay(double last) {
 }
 
 Decay cosine_decay(double last) {
-  return [last](double progress) {
-    return last + (1 - last) * (1 + std::cos(std::numbers::pi * progress)) / 2;
-  };
+  return [last](double progress) { return last + (1 - last) * (1 + cospi(progress)) / 2; };
 }
 
 std::shared_ptr<Callback> rate_schedule(std::int64_t warmup_steps, Decay decay) {

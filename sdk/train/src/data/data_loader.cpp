@@ -2,6 +2,7 @@
 
 #include <lockstep/creation.hpp>
 #include <lockstep/data_loader.hpp>
+#include <lockstep/detail/recorder.hpp>
 #include <lockstep/detail/sharing.hpp>
 
 #include "checks.hpp"
@@ -44,9 +45,9 @@ std::shared_ptr<BatchSampler> DataLoader::batch_sampler(Mode mode) const {
                        options_.batch_size, options_.drop_last);
 }
 
-class Epoch::Feed {
+class Epoch::Fetcher {
  public:
-  Feed(const Communicator& world, const DataLoader& loader, const EpochOptions& options)
+  Fetcher(const Communicator& world, const DataLoader& loader, const EpochOptions& options)
       : runtime_(world.runtime()),
         dataset_(loader.dataset()),
         shards_(options.shards),
@@ -76,18 +77,25 @@ class Epoch::Feed {
     if (const auto* reader = dynamic_cast<const detail::ReadingAhead*>(&dataset_))
       reader->expect(coming());
     if (loader.options().prefetch > 0 && !dataset_.only_submits())
-      prefetcher_.emplace(std::bind_front(&Feed::fetch, this), next_, end_,
+      prefetcher_.emplace(std::bind_front(&Fetcher::fetch, this), next_, end_,
                           loader.options().prefetch);
   }
 
   std::optional<GlobalBatch> next() {
     if (next_ == end_) return std::nullopt;
     const std::int64_t number = next_++;
+    if (fetches_together) return fetch_together(number);
+    const detail::Recorder::Scope unrecorded(nullptr);  // The dataset may be the user's.
     return prefetcher_ ? prefetcher_->take() : fetch(number);
   }
 
   std::vector<std::vector<std::int64_t>> plan;
   std::uint64_t digest = 0;
+  bool fetches_together = false;
+
+  [[nodiscard]] bool has_tensors() const {
+    return dynamic_cast<const TensorDataset*>(&dataset_) != nullptr;
+  }
 
  private:
   void check_plan() {
@@ -142,9 +150,7 @@ class Epoch::Feed {
     for (std::int64_t shard = held_.begin; shard < held_.end; ++shard) {
       const Range part = rows_of(number, shard);
       if (part.size() == 0) continue;
-      Samples samples{{batch.indices.begin() + part.begin, batch.indices.begin() + part.end},
-                      on_device.slice(part.begin, part.end),
-                      random_};
+      Samples samples = samples_of(batch, on_device, part);
       Batch data = dataset_.fetch(samples);
       for (const Tensor* given : {&data.inputs, &data.targets}) {
         if (!*given || (given->shape().axes() > 0 && given->shape()[0] == part.size())) continue;
@@ -154,6 +160,48 @@ class Epoch::Feed {
       batch.shards.push_back({static_cast<int>(shard), std::move(samples), std::move(data)});
     }
     return batch;
+  }
+
+  // One upload serves many batches, so that a step needs nothing from the host.
+  [[nodiscard]] Tensor take_uploaded(std::int64_t number) {
+    constexpr std::size_t kEnough = std::size_t{1} << 16U;
+    if (!uploaded_ || uploaded_.elements() == 0) {
+      std::vector<std::int64_t> order;
+      for (std::int64_t next = number; next < end_ && order.size() < kEnough; ++next)
+        order.insert(order.end(), plan[next].begin(), plan[next].end());
+      const detail::Recorder::Scope unrecorded(nullptr);  // Or it would shift the step's results.
+      uploaded_ = tensor(runtime_, order);
+    }
+    const std::int64_t size = std::ssize(plan[number]);
+    return std::exchange(uploaded_, uploaded_.slice(size, uploaded_.elements())).slice(0, size);
+  }
+
+  [[nodiscard]] GlobalBatch fetch_together(std::int64_t number) {
+    GlobalBatch batch{plan[number], sizes_[number], {}};
+    const Tensor on_device = take_uploaded(number);
+    Range all = rows_of(number, held_.begin);
+    for (std::int64_t shard = held_.begin; shard < held_.end; ++shard)
+      all.end = std::max(all.end, rows_of(number, shard).end);
+    if (all.size() == 0) return batch;
+    const Batch whole = dataset_.fetch({{}, on_device.slice(all.begin, all.end), random_});
+    for (std::int64_t shard = held_.begin; shard < held_.end; ++shard) {
+      const Range part = rows_of(number, shard);
+      if (part.size() == 0) continue;
+      const auto own = [&](const Tensor& rows) {
+        return rows ? rows.slice(part.begin - all.begin, part.end - all.begin) : rows;
+      };
+      batch.shards.push_back({static_cast<int>(shard),
+                              samples_of(batch, on_device, part),
+                              {own(whole.inputs), own(whole.targets)}});
+    }
+    return batch;
+  }
+
+  [[nodiscard]] Samples samples_of(const GlobalBatch& batch, const Tensor& on_device,
+                                   Range part) const {
+    return {{batch.indices.begin() + part.begin, batch.indices.begin() + part.end},
+            on_device.slice(part.begin, part.end),
+            random_};
   }
 
   const Runtime runtime_;
@@ -166,18 +214,23 @@ class Epoch::Feed {
   std::vector<std::int64_t> sizes_;  // Of each batch, over all ranks.
   std::int64_t next_ = 0;
   std::int64_t end_ = 0;
+  Tensor uploaded_;  // The indices of the batches from next_ on.
   std::optional<detail::Prefetcher<GlobalBatch>>
       prefetcher_;  // Last, since its thread reads the rest.
 };
 
 Epoch::Epoch(const Communicator& world, const DataLoader& loader, const EpochOptions& options)
-    : feed_(std::make_unique<Feed>(world, loader, options)) {}
+    : fetcher_(std::make_unique<Fetcher>(world, loader, options)) {}
 Epoch::Epoch(Epoch&&) noexcept = default;
 Epoch& Epoch::operator=(Epoch&&) noexcept = default;
 Epoch::~Epoch() = default;
 
-std::optional<GlobalBatch> Epoch::next() { return feed_->next(); }
-std::int64_t Epoch::batches() const noexcept { return std::ssize(feed_->plan); }
-std::uint64_t detail::digest_of(const Epoch& epoch) noexcept { return epoch.feed_->digest; }
+std::optional<GlobalBatch> Epoch::next() { return fetcher_->next(); }
+std::int64_t Epoch::batches() const noexcept { return std::ssize(fetcher_->plan); }
+std::uint64_t detail::digest_of(const Epoch& epoch) noexcept { return epoch.fetcher_->digest; }
+
+void detail::fetch_shards_together(Epoch& epoch) noexcept {
+  epoch.fetcher_->fetches_together = epoch.fetcher_->has_tensors();
+}
 
 }  // namespace lockstep

@@ -12,6 +12,12 @@ RandomStream stream_of(const Runtime& runtime, Mode mode) {
   return {runtime.settings().seed, kNames.at(static_cast<std::size_t>(mode))};
 }
 
+RandomStream stream_of(const Shard& shard, Mode mode, std::int64_t batch) {
+  return stream_of(shard.samples.runtime(), mode)
+      .derive("batch", batch)
+      .derive("shard", shard.number);
+}
+
 void require_declared(const SamplerBase& sampler, std::string_view job) {
   if (sampler.sampling() != Sampling::undeclared) return;
   throw Error(ErrorCode::invalid_setting,
@@ -45,10 +51,7 @@ void check_losses(const Outputs& outputs, const Shard& shard, bool are_required)
 Outputs forward(const Model& model, const Shard& shard, Mode mode, std::int64_t batch,
                 Type precision) {
   const std::int64_t rows = std::ssize(shard.samples.indices);
-  Pass pass{
-      mode,
-      stream_of(shard.samples.runtime(), mode).derive("batch", batch).derive("shard", shard.number),
-      precision, shard.number, rows};
+  Pass pass{mode, stream_of(shard, mode, batch), precision, shard.number, rows};
   Outputs outputs = model.forward(shard.batch, pass);
   check_losses(outputs, shard, false);
   const Shape& predicted = outputs.predictions.shape();

@@ -8,6 +8,9 @@ namespace lockstep::detail {
 // The root of a mode's random streams.
 [[nodiscard]] RandomStream stream_of(const Runtime& runtime, Mode mode);
 
+// One shard's. `batch` is its number since the start of training, or of this evaluation.
+[[nodiscard]] RandomStream stream_of(const Shard& shard, Mode mode, std::int64_t batch);
+
 // Throws, with the remedy, unless the sampler has declared what `job` needs.
 void require_declared(const SamplerBase& sampler, std::string_view job);
 
@@ -15,7 +18,6 @@ void check_precision(Type precision);
 
 void check_losses(const Outputs& outputs, const Shard& shard, bool are_required);
 
-// `batch` is its number since the start of training, or of this evaluation.
 [[nodiscard]] Outputs forward(const Model& model, const Shard& shard, Mode mode, std::int64_t batch,
                               Type precision);
 

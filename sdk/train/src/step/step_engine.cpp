@@ -25,6 +25,7 @@ bool is_narrow(Type type) { return type == Type::f16 || type == Type::bf16; }
 std::int64_t leaf_size(const StepEngine::Options& options, int ranks) {
   if (options.shards % ranks != 0) return 1;
   const std::int64_t whole = 1 << std::countr_zero(static_cast<unsigned>(options.shards / ranks));
+  if (options.adds_subtrees) return whole;
   return std::max(whole / 2, std::min<std::int64_t>(whole, options.adds_in_place ? 2 : 1));
 }
 
@@ -156,21 +157,21 @@ void StepEngine::add_up(std::size_t bucket) const {
     add(buckets(to)[bucket], buckets(from)[bucket], into(buckets(to)[bucket]));
 }
 
-StepEngine::Target StepEngine::open(int shard) {
+StepEngine::Target StepEngine::open(Range subtree) {
+  const std::int64_t shard = subtree.begin;
   const std::int64_t next = subtrees_.empty() ? held_.begin : subtrees_.back().shards.end;
-  if (shard < next || shard >= held_.end || result_ != kAbsent)
+  if (shard < next || subtree.end > held_.end || result_ != kAbsent)
     refuse("step", "shard {} is not among those that this rank has still to add", shard);
   skip_to(shard);
   for (std::size_t bucket = 0; bucket < buckets_.size(); ++bucket) add_up(bucket);
   for (const Addition& addition : std::exchange(additions_, {})) unused_.push_back(addition.from);
 
-  const Range own{shard, shard + 1};
   if (options_.adds_in_place && !subtrees_.empty() && subtrees_.back().partial != kAbsent &&
-      are_siblings(subtrees_.back().shards, own, options_.shards)) {
-    subtrees_.back().shards.end = own.end;
+      are_siblings(subtrees_.back().shards, subtree, options_.shards)) {
+    subtrees_.back().shards.end = subtree.end;
     return {subtrees_.back().partial, true};
   }
-  subtrees_.push_back({own, take_partial()});
+  subtrees_.push_back({subtree, take_partial()});
   return {subtrees_.back().partial, false};
 }
 

@@ -1,10 +1,12 @@
 #include "step/stepper.hpp"
 
+#include <algorithm>
 #include <ranges>
 
 #include <lockstep/arithmetic.hpp>
 #include <lockstep/creation.hpp>
 #include <lockstep/detail/backend.hpp>
+#include <lockstep/detail/shard_products.hpp>
 
 #include "checks.hpp"
 #include "models/parameter_sets.hpp"
@@ -22,7 +24,8 @@ Stepper::Stepper(std::shared_ptr<ControlChannel> control, Model& model, const Op
       autograd_(dynamic_cast<AutogradModel*>(&model)),
       precision_(options.precision),
       accumulate_(options.accumulate),
-      nominal_weight_(static_cast<double>(options.accumulate) * static_cast<double>(batch)) {
+      nominal_weight_(static_cast<double>(options.accumulate) * static_cast<double>(batch)),
+      shards_(options.shards) {
   std::ignore = world_.shards_held(options.shards);
   for (Optimizer& optimizer : given) optimizers.push_back(&optimizer);
   assign_parameters();
@@ -30,8 +33,12 @@ Stepper::Stepper(std::shared_ptr<ControlChannel> control, Model& model, const Op
   std::vector<ParameterLayout> layout;  // Layers are mostly named in the order of the forward pass.
   for (const auto& [name, optimizer] : owners_ | std::views::reverse)
     layout.push_back({name, parameters.at(name).shape(), parameters.at(name).type()});
-  engine_ = &own_engine_.emplace(control_, std::move(layout),
-                                 StepEngine::Options{.shards = options.shards});
+  if (precision_ == Type::f32) batched_ = BatchedPass::of(model);
+  // All ranks must have the same engine, even if their options give them another arithmetic.
+  engine_ = &own_engine_.emplace(
+      control_, std::move(layout),
+      StepEngine::Options{.shards = options.shards, .adds_subtrees = batches_shards()});
+  if (!keeps_arithmetic(world_.runtime())) batched_.reset();
 }
 
 void Stepper::assign_parameters() {
@@ -106,6 +113,54 @@ void Stepper::backward(const Shard& shard, const Outputs& outputs) {
     const Tensor& place = engine_->gradient(partial, i++);
     if (place.type() != term.type()) cast(term, place.type(), into(place));
   }
+}
+
+bool Stepper::forward_and_backward(std::span<const Shard> shards) {
+  if (!batched_ || !batched_->takes(shards)) return false;
+  while (!shards.empty()) {
+    const auto together = shards.first(batched_->most_at_once(shards));
+    shards = shards.subspan(together.size());
+    const BatchedPass::Result result = batched_->run(together, step_, scaler.scale() / divisor_);
+    const TracedPhase phase(world_.runtime(), "backward");
+    // The larger shards come first, so there are few runs of equal ones.
+    std::int64_t row = 0;
+    for (auto equal = together.begin(); equal != together.end();) {
+      const std::int64_t rows = std::ssize(equal->samples.indices);
+      const auto end = std::find_if(equal, together.end(), [&](const Shard& shard) {
+        return std::ssize(shard.samples.indices) != rows;
+      });
+      for (const Range subtree :
+           plugin::subtrees_of({equal->number, equal->number + (end - equal)}, shards_)) {
+        add_subtree(result, {equal, static_cast<std::size_t>(subtree.size())}, row);
+        row += subtree.size() * rows;
+        equal += subtree.size();
+      }
+    }
+  }
+  return true;
+}
+
+void Stepper::add_subtree(const BatchedPass::Result& result, std::span<const Shard> shards,
+                          std::int64_t first_row) {
+  const std::int64_t count = std::ssize(shards);
+  const std::int64_t rows = count * std::ssize(shards.front().samples.indices);
+  const auto own = [&](const Tensor& all) { return all.slice(first_row, first_row + rows); };
+  const int partial = engine_->open(Range{shards.front().number, shards.back().number + 1}).partial;
+  const Tensor& totals = engine_->totals(partial);
+  sum_by_shard(own(result.losses), count, totals[0]);
+  fill(totals[1], rows);
+  for (std::size_t i = 0; const ParameterLayout& parameter : engine_->parameters()) {
+    const auto& [dy, x] = result.factors.at(parameter.name);
+    const Tensor& gradient = engine_->gradient(partial, i++);
+    x ? matmul_shards(own(dy), own(x), count, gradient) : sum_by_shard(own(dy), count, gradient);
+  }
+}
+
+bool Stepper::is_built_in() const {
+  return BatchedPass::of(model_) && std::ranges::all_of(optimizers, [](const Optimizer* optimizer) {
+           return dynamic_cast<const Sgd*>(optimizer) != nullptr ||
+                  dynamic_cast<const AdamW*>(optimizer) != nullptr;
+         });
 }
 
 Requests Stepper::sum(const Requests& own) {

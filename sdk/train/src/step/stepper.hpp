@@ -6,6 +6,8 @@
 #include <lockstep/detail/autograd_model.hpp>
 #include <lockstep/trainer.hpp>
 
+#include "models/batched_pass.hpp"
+
 namespace lockstep::detail {
 
 class Stepper {
@@ -16,6 +18,14 @@ class Stepper {
   void begin(const GlobalBatch& batch, std::int64_t step);
   [[nodiscard]] Outputs forward(const Shard& shard) const;
   void backward(const Shard& shard, const Outputs& outputs);
+
+  // Whether the model's shards can go through it at once. If so, this does what the two above would
+  // for each, unless it returns false.
+  [[nodiscard]] bool batches_shards() const { return batched_.has_value(); }
+  [[nodiscard]] bool forward_and_backward(std::span<const Shard> shards);
+
+  // Whether a step runs no code of the user's in the model or the optimisers.
+  [[nodiscard]] bool is_built_in() const;
 
   // Sums over all shards, and returns what any rank has asked.
   [[nodiscard]] Requests sum(const Requests& own);
@@ -53,6 +63,8 @@ class Stepper {
  private:
   void assign_parameters();
   [[nodiscard]] Gradients& terms_in(int partial);
+  void add_subtree(const BatchedPass::Result& result, std::span<const Shard> shards,
+                   std::int64_t first_row);
   [[nodiscard]] Tensor weight_since_update() const;
 
   const Communicator world_;
@@ -62,7 +74,9 @@ class Stepper {
   const Type precision_;
   const std::int64_t accumulate_;
   const double nominal_weight_;  // Of an update.
+  const int shards_;
   std::map<std::string, Optimizer*> owners_;
+  std::optional<BatchedPass> batched_;
 
   std::optional<StepEngine> own_engine_;  // Unless the model brings one.
   StepEngine* engine_ = nullptr;

@@ -27,6 +27,8 @@ Training::Training(Trainer& trainer, Communicator given_world, Model& given_mode
       sampler_(data.batch_sampler(Mode::train)),
       reader_(dynamic_cast<const ReadingAhead*>(&data.dataset())) {
   cursor_.epoch_totals = zeros(world.runtime(), {2}, Type::f64);
+  if (Recorder::is_supported(world.runtime()) && stepper.is_built_in())
+    recorder_.emplace(world.runtime());
   const LoaderOptions& loader = data.options();
   const std::int64_t samples = data.dataset().size();
   if (!loader.batch_sampler)
@@ -156,6 +158,27 @@ void Training::open_epoch() {
 bool Training::run_batch() {
   const TracedPhase step(world.runtime(), "step");
   if (!clock_start_) clock_start_ = Clock::now();
+  if (!take_step()) return false;
+  limit_lead();
+  announce_stage();
+  return true;
+}
+
+// Where the host itself computes, running further ahead gains nothing, and the activations of all
+// the pending steps would push each other out of the cache. A recorded step is one instruction, so
+// the scheduler would let a thousand come between a request to stop and the stop.
+void Training::limit_lead() {
+  const bool is_on_host = !is_asynchronous(world.runtime());
+  if (!is_on_host && !recorder_) return;
+  recent_losses_.push_back(state.loss);
+  if (recent_losses_.size() <= (is_on_host ? 1 : 32)) return;
+  keep_pace(world.runtime(), recent_losses_.front().buffer());
+  recent_losses_.pop_front();
+}
+
+bool Training::take_step() {
+  const Recorder::Scope recording(recorder_ ? &*recorder_ : nullptr);
+  if (epoch_ && stepper.batches_shards()) fetch_shards_together(*epoch_);
   dispatcher.emit(fetch_data_begin);
   std::optional<GlobalBatch> batch;
   if (const TracedPhase phase(world.runtime(), "fetch"); epoch_) batch = epoch_->next();
@@ -166,7 +189,7 @@ bool Training::run_batch() {
   compute_gradients(*batch);
   if (const Requests all = stepper.sum(own_requests()); !all.vote) agreed_ = all;
   const Tensor totals = cast(stepper.totals(), Type::f64);
-  const Tensor earlier = std::exchange(state.loss, cast(divide(totals[0], totals[1]), Type::f32));
+  state.loss = cast(divide(totals[0], totals[1]), Type::f32);
   dispatcher.emit(after_backward);
   if (options.checkpoints.on_exception) totals.wait();
   if (stepper.is_update_due()) {
@@ -177,23 +200,20 @@ bool Training::run_batch() {
   }
   model.end_step();
   add(cursor_.epoch_totals, totals, into(cursor_.epoch_totals));
+  Recorder::flush();
   ++state.steps;
   ++state.steps_in_epoch;
   state.samples += batch->size;
   cursor_.epoch_samples += batch->size;
   cursor_.is_evaluation_due =
       options.evaluate_every > 0 && state.steps % options.evaluate_every == 0;
-
-  // Where the host itself computes, running further ahead gains nothing, and the activations of all
-  // the pending steps would push each other out of the cache.
-  if (earlier && !is_asynchronous(world.runtime())) keep_pace(world.runtime(), earlier.buffer());
-  announce_stage();
   return true;
 }
 
 void Training::compute_gradients(GlobalBatch& batch) {
   stepper.begin(batch, state.steps);
   if (!dispatcher[before_backward].has_listeners()) {
+    if (stepper.forward_and_backward(batch.shards)) return dispatcher.emit(before_backward);
     // One shard at a time needs less memory, and finds its activations in the cache.
     for (const Shard& shard : batch.shards) stepper.backward(shard, stepper.forward(shard));
     return dispatcher.emit(before_backward);

@@ -6,8 +6,10 @@
 
 #include <atomic>
 #include <chrono>
+#include <deque>
 
 #include <lockstep/checkpoints.hpp>
+#include <lockstep/detail/recorder.hpp>
 #include <lockstep/detail/sharing.hpp>
 #include <lockstep/trainer.hpp>
 
@@ -59,6 +61,8 @@ class Training {
   void run_stages();
   void open_epoch();
   [[nodiscard]] bool run_batch();
+  [[nodiscard]] bool take_step();
+  void limit_lead();
   void compute_gradients(GlobalBatch& batch);
   void update_parameters();
   void end_epoch();
@@ -89,6 +93,8 @@ class Training {
   std::optional<Requests> agreed_;    // With the latest sum, unless more may have been asked since.
   Cursor cursor_;
   std::optional<Epoch> epoch_;
+  std::optional<Recorder> recorder_;  // If steps are recorded.
+  std::deque<Tensor> recent_losses_;  // Of the steps that the host may be ahead by.
   std::optional<Clock::time_point> clock_start_;
   bool has_begun_ = false;
   bool is_suspended_ = false;

@@ -4,7 +4,6 @@
 #include "hip/hip_runtime_api.h"
 #include "simulator/device_code.hpp"
 
-#define __AMDGCN_WAVEFRONT_SIZE 64  // NOLINT(modernize-macro-to-enum)
 #define SIM_CHEVRONS ::sim::configure<64>
 #define hipLaunchKernelGGL(kernel, blocks, threads, shared, stream, ...) \
   SIM_CHEVRONS(kernel, blocks, threads, shared, stream)(__VA_ARGS__)

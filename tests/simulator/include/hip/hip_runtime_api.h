@@ -3,6 +3,11 @@
 
 #include "simulator/runtime.hpp"
 
+#define HIP_VERSION_MAJOR 6  // NOLINT(modernize-macro-to-enum)
+
+// NOLINTNEXTLINE(readability-identifier-naming)
+extern "C" [[gnu::visibility("default")]] int hipRuntimeGetVersion(int* version);
+
 #define SIM_NAME(name) hip##name
 #include "simulator/runtime-inl.hpp"
 #undef SIM_NAME

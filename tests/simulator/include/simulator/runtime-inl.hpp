@@ -3,6 +3,10 @@
 using SIM_NAME(Error_t) = sim::Status;
 using SIM_NAME(Stream_t) = sim::Stream*;
 using SIM_NAME(Event_t) = sim::Event*;
+using SIM_NAME(Graph_t) = sim::Graph*;
+using SIM_NAME(GraphExec_t) = sim::Graph*;
+using SIM_NAME(GraphNode_t) = sim::Node*;
+using SIM_NAME(KernelNodeParams) = sim::NodeParameters;
 using SIM_NAME(FuncAttributes) = sim::FunctionAttributes;
 
 inline constexpr auto SIM_NAME(Success) = sim::kSuccess;
@@ -38,4 +42,11 @@ inline constexpr auto SIM_NAME(EventCreateWithFlags) = sim::create_event;
 inline constexpr auto SIM_NAME(EventDestroy) = sim::destroy_event;
 inline constexpr auto SIM_NAME(EventRecord) = sim::record;
 inline constexpr auto SIM_NAME(EventQuery) = sim::query;
+inline constexpr auto SIM_NAME(GraphCreate) = sim::create_graph;
+inline constexpr auto SIM_NAME(GraphDestroy) = sim::destroy_graph;
+inline constexpr auto SIM_NAME(GraphAddKernelNode) = sim::add_node;
+inline constexpr auto SIM_NAME(GraphInstantiateWithFlags) = sim::instantiate;
+inline constexpr auto SIM_NAME(GraphExecKernelNodeSetParams) = sim::change_node;
+inline constexpr auto SIM_NAME(GraphLaunch) = sim::launch_graph;
+inline constexpr auto SIM_NAME(GraphExecDestroy) = sim::destroy_graph;
 // NOLINTEND(readability-identifier-naming)

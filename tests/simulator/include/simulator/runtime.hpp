@@ -5,6 +5,13 @@
 #include <cstdint>
 #include <functional>
 #include <span>
+#include <vector>
+
+struct dim3 {                                     // NOLINT(readability-identifier-naming)
+  constexpr dim3(unsigned size = 1) : x(size) {}  // NOLINT(google-explicit-constructor)
+
+  unsigned x;
+};
 
 namespace sim {
 
@@ -27,6 +34,8 @@ enum Direction : std::uint8_t { kHostToDevice, kDeviceToHost, kDeviceToDevice };
 
 struct Stream;
 struct Event;
+struct Graph;
+struct Node;
 
 struct Uuid {
   char bytes[16];
@@ -51,6 +60,13 @@ struct PointerAttributes {
 };
 
 struct FunctionAttributes {};
+
+struct NodeParameters {
+  void* func;
+  dim3 gridDim;
+  dim3 blockDim;
+  void** kernelParams;
+};
 // NOLINTEND(*-avoid-c-arrays,readability-identifier-naming)
 
 // The latest choice before the runtime starts holds.
@@ -98,8 +114,22 @@ struct Launch {
   unsigned threads;
   int lanes;
   std::function<void()> run_thread;
+  std::vector<Parameter> parameters;  // They lie in run_thread.
 };
 
-Status launch(Launch work, std::span<const Parameter> parameters, Stream* stream);
+Status launch(const Launch& work, Stream* stream);
+
+// A node does not say its kernel's parameters. So it can only be of one that has been launched.
+using Binder = Launch (*)(const void* kernel, dim3 blocks, dim3 threads, void* const* arguments);
+void note_signature(const void* kernel, Binder bind);
+
+// A graph is a chain. Its executable is a copy of it.
+Status create_graph(Graph** graph, unsigned flags);
+Status destroy_graph(Graph* graph);
+Status add_node(Node** node, Graph* graph, Node* const* after, std::size_t count,
+                const NodeParameters* parameters);
+Status instantiate(Graph** executable, Graph* graph, unsigned long long flags);
+Status change_node(Graph* executable, Node* node, const NodeParameters* parameters);
+Status launch_graph(Graph* executable, Stream* stream);
 
 }  // namespace sim

@@ -4,6 +4,7 @@
 #include <limits>
 #include <numbers>
 
+#include <lockstep/plugin/elementary.h>
 #include <lockstep/plugin/operations.h>
 #include <lockstep/plugin/philox.h>
 
@@ -13,13 +14,14 @@ namespace lockstep::check {
 namespace {
 
 void fill(const OperationTest& test) {
-  constexpr int64_t kBits = -0x3EDC'BA98'7654'3211;
-  const auto element = std::as_bytes(std::span(&kBits, 1)).first(plugin::type_size(test.type));
-  for (const int count : {0, 1, 17, 300'001}) {
-    Array y{test.type, {}};
-    for (int i = 0; i < count; ++i) y.bytes.insert(y.bytes.end(), element.begin(), element.end());
-    test.expect({exactly(y), count, kBits});
-  }
+  const std::size_t size = plugin::type_size(test.type);
+  const auto expect = [&](int count, int64_t bits) {
+    Array y{test.type, Bytes(count * size)};
+    for (int i = 0; i < count; ++i) std::memcpy(&y.bytes[i * size], &bits, size);
+    test.expect({copied(y), count, bits});
+  };
+  for (const int count : {0, 1, 17, 70'001, kLarge}) expect(count, -0x3EDC'BA98'7654'3211);
+  expect(5, -3);  // A NaN in every floating type.
 }
 
 // Values at the edges of every type, ties, and near ties that rounding twice would get wrong.
@@ -27,7 +29,7 @@ Array awkward_values(lks_type type) {
   Doubles values = noise(LKS_F64, 300, 1, 300);
   for (const double value : {0.0,
                              kInfinity,
-                             std::nan(""),
+                             kOddNaN,
                              1e10,
                              1e-7,
                              1e-40,
@@ -70,17 +72,20 @@ void cast(const OperationTest& test) {
       test.expect({exactly(y), x, x.size(), from});
     }
   }
-  const Doubles many = generate(70'001, [](int64_t i) { return static_cast<double>(i % 251); });
-  test.expect(
-      {exactly(Array::of(test.type, many)), Array::of(LKS_U8, many), many.size(), int{LKS_U8}});
+  for (const int count : {70'001, kLarge}) {
+    const Doubles many = generate(count, [](int64_t i) { return static_cast<double>(i % 251); });
+    test.expect({exactly(Array::of(test.type, many)), Array::of(LKS_U8, many), count, int{LKS_U8}});
+  }
 }
 
 void gather_rows(const OperationTest& test) {
   constexpr int kRows = 5;
   for (const auto& [count, columns] :
-       {std::array{0, 3}, {4, 0}, {4, 1}, {9, 3}, {4, 16}, {100, 784}}) {
+       {std::array{0, 3}, {4, 0}, {4, 1}, {9, 3}, {4, 16}, {100, 784}, {1343, 784}}) {
     const std::size_t row_bytes = columns * plugin::type_size(test.type);
-    const Array table = Array::of(test.type, noise(test.type, int64_t{kRows} * columns, 1, 200));
+    Doubles values = noise(test.type, int64_t{kRows} * columns, 1, 200);
+    if (columns > 1) values.back() = kOddNaN;
+    const Array table = Array::of(test.type, values);
     std::vector<int64_t> indices(count);
     Array y{test.type, {}};
     for (int i = 0; i < count; ++i) {
@@ -95,7 +100,7 @@ void gather_rows(const OperationTest& test) {
         test.expect_refusal({exactly(y), table, Array::of_indices(some), count, kRows, columns});
       }
     }
-    test.expect({exactly(y), table, Array::of_indices(indices), count, kRows, columns});
+    test.expect({copied(y), table, Array::of_indices(indices), count, kRows, columns});
   }
 }
 
@@ -103,7 +108,7 @@ void gather_rows(const OperationTest& test) {
 constexpr std::uint64_t kKey = 0xFEDCBA9876543210;
 constexpr std::uint64_t kStream = 0x8000000100000002;
 constexpr std::uint64_t kCounter = 0xFFFFFF00;
-constexpr std::array kDraws{0, 1, 6, 40'003};
+constexpr std::array kDraws{0, 1, 6, 40'003, kLarge};
 
 double unit(int64_t i) {
   return lks_unit_float(lks_philox(kKey, kStream, kCounter + i / 4).words[i % 4]);
@@ -124,20 +129,30 @@ void uniform(const OperationTest& test) {
 }
 
 void normal(const OperationTest& test) {
+  constexpr double kMean = 1.1;
+  constexpr double kDeviation = 1.9;
   for (const int count : kDraws) {
     const Doubles y = generate(count, [](int64_t i) {
       const double radius = std::sqrt(-2 * std::log(1 - unit(i / 2 * 2)));
       const double angle = 2 * std::numbers::pi * unit(i / 2 * 2 + 1);
-      return 1 + 2 * radius * (i % 2 == 0 ? std::cos(angle) : std::sin(angle));
+      return kMean + kDeviation * radius * (i % 2 == 0 ? std::cos(angle) : std::sin(angle));
     });
-    test.expect({near(LKS_F32, y, Doubles(count, 3e-5)), count, 1.0, 2.0, kKey, kStream, kCounter});
+    const Doubles exact = generate(count, [](int64_t i) {
+      const float radius = std::sqrt(-2 * lks_log(1 - single(unit(i / 2 * 2))));
+      const float angle = 2 * single(unit(i / 2 * 2 + 1));
+      return single(kMean) +
+             single(kDeviation) * (radius * (i % 2 == 0 ? lks_cospi(angle) : lks_sinpi(angle)));
+    });
+    test.expect({near(Array::of(LKS_F32, exact), y, Doubles(count, 3e-5)), count, kMean, kDeviation,
+                 kKey, kStream, kCounter});
   }
 }
 
 void dropout(const OperationTest& test) {
   for (const double probability : {0.0, 0.3, 1.0}) {
     for (const int count : kDraws) {
-      const Doubles x = noise(LKS_F32, count, 1);
+      Doubles x = noise(LKS_F32, count, 1);
+      if (count > 1) x[1] = kOddNaN;
       const Doubles y = generate(count, [&](int64_t i) {
         return unit(i) < single(probability) ? 0 : single(x[i]) * (1 / (1 - single(probability)));
       });

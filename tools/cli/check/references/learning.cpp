@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include <lockstep/plugin/elementary.h>
 #include <lockstep/plugin/operations.h>
 
 #include "check/operation_test.hpp"
@@ -15,14 +16,29 @@ using Labels = std::vector<int64_t>;
 
 Array floats(const Doubles& values) { return Array::of(LKS_F32, values); }
 
+// Adds a row's loss, or its gradient, as the arithmetic defines them.
+void add_exact_row(Doubles& results, std::span<const double> logits, int64_t label,
+                   std::optional<float> scale) {
+  const float peak = single(std::ranges::max(logits));
+  std::vector<float> terms;
+  for (const double logit : logits) terms.push_back(lks_exp(single(logit) - peak));
+  const float total = tree_sum(terms);
+  if (!scale) return results.push_back(lks_log(total) + (peak - single(logits[label])));
+  for (int64_t i = 0; i < std::ssize(terms); ++i)
+    results.push_back((terms[i] / total - (i == label ? 1.0F : 0.0F)) * *scale);
+}
+
 Arguments loss_call(bool is_backward, const Doubles& logits, const Labels& labels,
                     int64_t classes) {
-  constexpr double kScale = 0.5;
+  constexpr double kScale = 0.3;
   const int64_t rows = std::ssize(labels);
+  Doubles exact;
   Doubles results;
   Doubles tolerances;
   for (int64_t row = 0; row < rows; ++row) {
     const auto values = std::span(logits).subspan(row * classes, classes);
+    add_exact_row(exact, values, labels[row],
+                  is_backward ? std::optional(single(kScale)) : std::nullopt);
     const double peak = std::ranges::max(values);
     double total = 0;
     for (const double logit : values) total += std::exp(logit - peak);
@@ -34,8 +50,8 @@ Arguments loss_call(bool is_backward, const Doubles& logits, const Labels& label
     results.push_back(std::log(total) + peak - values[labels[row]]);
     tolerances.push_back(1e-5 * (1 + results.back()));
   }
-  Arguments arguments{near(LKS_F32, results, tolerances), floats(logits), Array::of_indices(labels),
-                      rows, classes};
+  Arguments arguments{near(floats(exact), results, tolerances), floats(logits),
+                      Array::of_indices(labels), rows, classes};
   if (is_backward) arguments.emplace_back(kScale);
   return arguments;
 }
@@ -47,19 +63,21 @@ void cross_entropy(const OperationTest& test) {
     arguments[2] = Array::of_indices({0, wrong});
     test.expect_refusal(arguments);
   }
-  for (const auto& [rows, classes] : {std::array{0, 4}, {3, 1}, {33, 10}, {9, 65}, {20, 3000}}) {
+  for (const auto& [rows, classes] :
+       {std::array{0, 4}, {3, 1}, {33, 10}, {9, 65}, {20, 3000}, {2, 9001}}) {
     Labels labels(rows);
     for (int row = 0; row < rows; ++row) labels[row] = row * 157 % classes;
-    for (const double bound : {1.0, 20.0, 1e4})
+    for (const double bound : {1.0, 60.0, 1e4})
       test.expect(loss_call(IsBackward, noise(LKS_F32, int64_t{rows} * classes, 1, bound), labels,
                             classes));
   }
+  test.expect(loss_call(IsBackward, noise(LKS_F32, 1031L * 1021, 1, 5), Labels(1031, 7), 1021));
   constexpr double kNever = -std::numeric_limits<double>::infinity();
   test.expect(
-      loss_call(IsBackward, {kNever, 1, 2, 3, kNever, kNever, 0, std::nan(""), 0}, {1, 0, 0}, 3));
+      loss_call(IsBackward, {kNever, 1, 2, 3, kNever, kNever, 0, kOddNaN, 0}, {1, 0, 0}, 3));
 }
 
-constexpr std::array kParameterCounts{0, 1, 1003, 70'001};
+constexpr std::array kParameterCounts{0, 1, 1003, 70'001, kLarge};
 
 void sgd(const OperationTest& test) {
   constexpr double kRate = 0.05;
@@ -68,7 +86,8 @@ void sgd(const OperationTest& test) {
     for (const int count : kParameterCounts) {
       const Doubles weight = noise(LKS_F32, count, 1);
       const Doubles velocity = noise(LKS_F32, count, 2);
-      const Doubles gradient = noise(LKS_F32, count, 3);
+      Doubles gradient = noise(LKS_F32, count, 3);
+      if (count > 1) gradient[1] = kOddNaN;
       const Doubles faster = generate(count, [&](int64_t i) {
         return single(kMomentum) * single(velocity[i]) +
                (single(gradient[i]) + single(decay) * single(weight[i]));
@@ -94,7 +113,8 @@ void adamw(const OperationTest& test) {
     const Doubles first = noise(LKS_F32, count, 2);
     Doubles second = noise(LKS_F32, count, 3, 0.01);
     for (double& value : second) value = std::abs(value);
-    const Doubles gradient = noise(LKS_F32, count, 4);
+    Doubles gradient = noise(LKS_F32, count, 4);
+    if (count > 1) gradient[1] = kOddNaN;
     const Doubles mean = generate(count, [&](int64_t i) {
       return single(kBeta1) * single(first[i]) + single(1 - kBeta1) * single(gradient[i]);
     });

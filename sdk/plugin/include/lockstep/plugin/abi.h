@@ -33,7 +33,7 @@ extern "C" {
 
 /* A host loads a plugin of any minor version, but of no later major version. */
 #define LKS_ABI_MAJOR 1
-#define LKS_ABI_MINOR 0
+#define LKS_ABI_MINOR 1
 
 /* ---- Errors ---------------------------------------------------------------------------------- */
 
@@ -296,6 +296,40 @@ typedef struct lks_operations {
   uint32_t struct_size;
   const lks_operation* const* list; /* Ends with null. */
 } lks_operations;
+
+/* ---- Extension: arithmetic (since 1.1) ------------------------------------------------------- */
+
+#define LKS_EXTENSION_ARITHMETIC "lks.arithmetic"
+
+/* The version of the arithmetic that operations.h defines. */
+#define LKS_ARITHMETIC_VERSION 1
+
+typedef struct lks_arithmetic {
+  uint32_t struct_size;
+
+  /* The version that all the device's standard operations keep, byte for byte. 0 if they keep only
+   * the tolerances, as a plugin without this table does. It may depend on the options.
+   * [any] [prompt] */
+  uint32_t (*version)(lks_device* device);
+} lks_arithmetic;
+
+/* ---- Extension: graphs (since 1.1) ----------------------------------------------------------- */
+
+#define LKS_EXTENSION_GRAPHS "lks.graphs"
+
+/* For an asynchronous device. The host puts these two calls around a run of standard operations
+ * that is likely to come again, perhaps with other buffers, sizes and numbers. In between, it makes
+ * no other call on the stream. The plugin may hold their work back until the end, and then launch a
+ * graph that it has kept. The results and errors are those of the operations one by one. */
+typedef struct lks_graphs {
+  uint32_t struct_size;
+
+  /* The stream is one for computing. [stream] [prompt] */
+  void (*capture_begin)(lks_stream* stream);
+
+  /* Enqueues what was held back. Called even if an operation has failed. [stream] [prompt] */
+  lks_status (*capture_end)(lks_stream* stream, lks_error* error);
+} lks_graphs;
 
 /* ---- Extension: collectives ------------------------------------------------------------------ */
 

@@ -7,6 +7,8 @@
 //   MyDevice(const Host&, int index);
 //
 // and the descriptor's `backend` is then &kBackend<MyDevice>. Methods report errors by throwing.
+//
+// Thread safety: any thread may call a method, beside the calls that its entry in abi.h allows.
 #pragma once
 
 #include <cstdint>

@@ -5,6 +5,8 @@
 //   MyCommunicator(MyDevice&, const lks_group&);
 //
 // and its destructor leaves the group. The table is collectives<MyDevice, MyCommunicator>(kinds).
+//
+// Thread safety: any thread may call a method, beside the calls that its entry in abi.h allows.
 #pragma once
 
 #include <chrono>

@@ -5,13 +5,17 @@
  *   - any size may be 0, and then nothing is read. An empty buffer's memory may be null;
  *   - a "real" is rounded to T before use;
  *   - an operation is "exact": each +, -, * and / that its formula shows is one IEEE 754 operation,
- *     rounded to nearest even, never fused, with subnormals kept. Backends then agree bit for bit,
- *     but for which NaN they produce;
+ *     rounded to nearest even, never fused, with subnormals kept;
  *   - an output may be the very same memory as an input where the definition says "in place".
  *     No other overlap occurs.
  *
  * An index or label out of range touches no memory outside the buffers. It is LKS_INVALID_ARGUMENT,
  * from the call or from the next event on the stream.
+ *
+ * Some definitions give a tolerance, and then "Arithmetic 1": the one result of a plugin that
+ * declares that version in LKS_EXTENSION_ARITHMETIC. Such a plugin also writes each NaN as the
+ * type's positive quiet one with no payload, except in lks.fill and lks.gather_rows, which copy
+ * bits. Any other plugin may give any NaN.
  *
  * The core set comes first. It suffices to train, and will never grow.
  */
@@ -47,25 +51,29 @@
 #define LKS_OP_RELU_BACKWARD "lks.relu_backward", "write dx, read dy, read y, int count"
 
 /* f32. c[m][n] = A[m][k] B[k][n], where a holds A, or its transpose if transpose_a is 1, and
- * likewise b. With k = 0, c is zero. Each result is within (k + 1) * 2^-23 * sum |A| |B|. */
+ * likewise b. With k = 0, c is zero. Each result is within (k + 1) * 2^-23 * sum |A| |B|.
+ * Arithmetic 1: from c = +0, c = fma(A[i][p], B[p][j], c) for p = 0, 1, 2, ... */
 #define LKS_OP_MATMUL \
   "lks.matmul", "write c, read a, read b, int m, int n, int k, int transpose_a, int transpose_b"
 
 /* f32, f64. Reductions of x[outer][length][inner] over its middle axis, to y[outer][inner].
  * A sum of nothing is 0; any other is within length * epsilon * sum |x|, in an order that follows
  * from the three sizes. For max and argmax, length is above 0 and a NaN is the greatest value.
- * argmax writes the first place of the greatest value, as i64. */
+ * argmax writes the first place of the greatest value, as i64, and max the value there.
+ * Arithmetic 1: a sum adds neighbours (2i, 2i + 1) level by level, and carries an odd one up. */
 #define LKS_OP_SUM "lks.sum", "write y, read x, int outer, int length, int inner"
 #define LKS_OP_MAX "lks.max", "write y, read x, int outer, int length, int inner"
 #define LKS_OP_ARGMAX "lks.argmax", "write y, read x, int outer, int length, int inner"
 
 /* f32; labels are i64. losses[r] = log(sum exp(logits[r])) - logits[r][labels[r]], without
- * overflow, and within 1e-5 * (1 + |result|). A logit of -infinity is a class of probability 0. */
+ * overflow, and within 1e-5 * (1 + |result|). A logit of -infinity is a class of probability 0.
+ * Arithmetic 1: with peak = max(logits[r]), e[c] = lks_exp(logits[r][c] - peak) and total = the
+ * lks.sum of e, it is lks_log(total) + (peak - logits[r][labels[r]]). See elementary.h. */
 #define LKS_OP_SOFTMAX_CROSS_ENTROPY \
   "lks.softmax_cross_entropy", "write losses, read logits, read labels, int rows, int classes"
 
 /* f32; labels are i64. dlogits[r][c] = (softmax(logits[r])[c] - (c == labels[r])) * scale,
- * within 1e-5 * |scale|. */
+ * within 1e-5 * |scale|. Arithmetic 1: the softmax is e[c] / total. */
 #define LKS_OP_SOFTMAX_CROSS_ENTROPY_BACKWARD \
   "lks.softmax_cross_entropy_backward",       \
       "write dlogits, read logits, read labels, int rows, int classes, real scale"
@@ -83,7 +91,9 @@
   "lks.uniform", "write y, int count, real low, real high, int key, int stream, int counter"
 
 /* f32. With r = sqrt(-2 log(1 - u[2j])) and t = 2 pi u[2j + 1], y[2j] = mean + deviation * r cos t
- * and y[2j + 1] = mean + deviation * r sin t, within 1e-5 * (|mean| + deviation). */
+ * and y[2j + 1] = mean + deviation * r sin t, within 1e-5 * (|mean| + deviation).
+ * Arithmetic 1: r = sqrt(-2 * lks_log(1 - u[2j])), y[2j] = mean + deviation * (r * lks_cospi(2 *
+ * u[2j + 1])), and y[2j + 1] likewise with lks_sinpi. */
 #define LKS_OP_NORMAL \
   "lks.normal", "write y, int count, real mean, real deviation, int key, int stream, int counter"
 
@@ -115,5 +125,12 @@
 #define LKS_OP_MATMUL_MIXED \
   "lks.matmul_mixed",       \
       "write c, read a, read b, int m, int n, int k, int transpose_a, int transpose_b"
+
+/* f32. The gradient of a layer's weights over several shards of k samples each. With
+ * a[shards][k][m] and b[shards][k][n], c[m][n] is the lks.sum, over the shards, of the lks.matmul
+ * of a[shard] transposed and b[shard]. shards is above 0. Within (k + shards) * 2^-23 * sum |a|
+ * |b|. */
+#define LKS_OP_MATMUL_SHARDS \
+  "lks.matmul_shards", "write c, read a, read b, int m, int n, int k, int shards"
 
 #endif

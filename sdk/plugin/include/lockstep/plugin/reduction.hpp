@@ -15,13 +15,13 @@ constexpr T reduce(T a, T b) {
     // A float has over twice the digits, so rounding twice gives what rounding once would.
     return convert<T>(reduce<Reduction>(convert<float>(a), convert<float>(b)));
   } else if constexpr (Reduction == LKS_MIN) {
-    return a <= b || a != a ? a : b;  // NOLINT(misc-redundant-expression): true for a NaN.
+    return canonical(a <= b || a != a ? a : b);  // NOLINT(misc-redundant-expression)
   } else if constexpr (Reduction == LKS_MAX) {
-    return a >= b || a != a ? a : b;  // NOLINT(misc-redundant-expression)
+    return canonical(a >= b || a != a ? a : b);  // NOLINT(misc-redundant-expression)
   } else if constexpr (std::is_integral_v<T> && std::is_signed_v<T>) {
     return static_cast<T>(reduce<Reduction, std::make_unsigned_t<T>>(a, b));
   } else {
-    return static_cast<T>(Reduction == LKS_SUM ? a + b : a * b);
+    return canonical(static_cast<T>(Reduction == LKS_SUM ? a + b : a * b));
   }
 }
 

@@ -75,6 +75,24 @@ constexpr std::size_t type_size(lks_type type) {
   return visit_type(type, [](auto value) { return sizeof(value); });
 }
 
+// The value, or for any NaN the one that the arithmetic allows: positive, quiet, with no payload.
+template <class T>
+constexpr T canonical(T value) {
+  if constexpr (kIsFloat16<T>) {
+    constexpr auto kNaN = static_cast<std::uint16_t>(T::kInfinity | 1U << (T::kFraction - 1));
+    return (value.bits & 0x7FFFU) > T::kInfinity ? T{kNaN} : value;
+  } else if constexpr (std::is_floating_point_v<T>) {
+    // On the bits, since a compiler may take one NaN to be as good as another.
+    using Bits = std::conditional_t<sizeof(T) == 4, std::int32_t, std::int64_t>;
+    constexpr auto kInfinity = std::bit_cast<Bits>(std::numeric_limits<T>::infinity());
+    const auto bits = std::bit_cast<Bits>(value);
+    const bool is_nan = (bits & std::numeric_limits<Bits>::max()) > kInfinity;
+    return std::bit_cast<T>(is_nan ? kInfinity | kInfinity >> 1 : bits);
+  } else {
+    return value;
+  }
+}
+
 namespace detail {
 
 template <class From>

@@ -43,6 +43,7 @@ class StepEngine {
     int shards = 1;
     bool adds_in_place = false;  // The caller can add a shard to its neighbour, as `grad +=` does.
     std::size_t bucket_bytes = kBucketBytes;
+    bool adds_subtrees = false;  // The caller mostly gives whole subtrees, already added up.
   };
 
   struct Place {
@@ -76,7 +77,8 @@ class StepEngine {
   void begin();
 
   // Ends the shard before. A shard that is never opened adds nothing.
-  [[nodiscard]] Target open(int shard);
+  [[nodiscard]] Target open(int shard) { return open(Range{shard, shard + 1}); }
+  [[nodiscard]] Target open(Range subtree);
 
   // That a parameter has a gradient; and that some weight is not its shard's number of samples.
   void note_gradient(std::size_t parameter) { flags_.at(kFirstGradient + parameter) = 1; }

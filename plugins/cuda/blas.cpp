@@ -1,4 +1,4 @@
-// The matrix product, on cuBLAS.
+// The matrix product on cuBLAS, for those who choose it.
 #include <cublas_v2.h>
 
 #include <atomic>
@@ -22,36 +22,28 @@ void check_blas(cudaStream_t stream, cublasStatus_t status, const char* action) 
                       std::string(action) + ": " + cublasGetStatusName(status));
 }
 
+}  // namespace
+
 // cuBLAS is column-major, so it is asked for the transpose: c^T = B^T A^T.
-void multiply(cudaStream_t stream, const vendor::Blas& blas, lks_type type, float* c, const void* a,
-              const void* b, int64_t m, int64_t n, int64_t k, bool flip_a, bool flip_b) {
+void vendor::Blas::multiply(lks_type type, float* c, const void* a, const void* b, int64_t m,
+                            int64_t n, int64_t k, bool flip_a, bool flip_b) const {
   const float one = 1;
   const float zero = 0;
   const cudaDataType inputs = type == LKS_F32   ? CUDA_R_32F
                               : type == LKS_F16 ? CUDA_R_16F
                                                 : CUDA_R_16BF;
   check_blas(
-      stream,
+      stream_,
       cublasGemmEx_64(
-          blas.handle(), flip_b ? CUBLAS_OP_T : CUBLAS_OP_N, flip_a ? CUBLAS_OP_T : CUBLAS_OP_N, n,
+          handle_.get(), flip_b ? CUBLAS_OP_T : CUBLAS_OP_N, flip_a ? CUBLAS_OP_T : CUBLAS_OP_N, n,
           m, k, &one, b, inputs, flip_b ? k : n, a, inputs, flip_a ? m : k, &zero, c, CUDA_R_32F, n,
-          type == LKS_F32 && blas.allows_tf32() ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F,
+          type == LKS_F32 && allows_tf32_ ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F,
           CUBLAS_GEMM_DEFAULT),
       "cuBLAS cannot multiply");
 }
 
-void matmul(Stream& stream, lks_type type, Pointer c, Pointer a, Pointer b, int64_t m, int64_t n,
-            int64_t k, int64_t transpose_a, int64_t transpose_b) {
-  if (m == 0 || n == 0 || k == 0) return fill(stream, LKS_F32, c, m * n, 0);
-  const Scope scope(stream.context());
-  multiply(stream.handle(), stream.blas(), type, c.as<float>(), a.as<void>(), b.as<void>(), m, n, k,
-           transpose_a != 0, transpose_b != 0);
-}
-
-}  // namespace
-
 vendor::Blas::Blas(const plugin::Host& host, cudaStream_t stream)
-    : allows_tf32_(host.option(kTf32.name) == "true") {
+    : stream_(stream), allows_tf32_(host.option(kTf32.name) == "true") {
   cublasHandle_t handle = nullptr;
   check_blas(stream, cublasCreate(&handle), "cannot start cuBLAS");
   handle_.reset(handle, [](cublasHandle_t used) {
@@ -71,20 +63,14 @@ vendor::Blas::Blas(const plugin::Host& host, cudaStream_t stream)
   auto* matrices = reinterpret_cast<float*>(static_cast<std::byte*>(memory) + kWorkspaceBytes);
   check(cudaMemsetAsync(matrices, 0, kMatrixBytes, stream), action);
   for (const int flips : {0, 1, 2}) {
-    multiply(stream, *this, LKS_F32, matrices + kEdge * kEdge, matrices, matrices, kEdge, kEdge,
-             kEdge, flips == 1, flips == 2);
+    multiply(LKS_F32, matrices + kEdge * kEdge, matrices, matrices, kEdge, kEdge, kEdge, flips == 1,
+             flips == 2);
   }
   check(cudaStreamSynchronize(stream), action);
 
   // Only now, so that it runs before the exit handlers of cuBLAS, which cannot be called after
   // them.
   [[maybe_unused]] static const int kRegistered = std::atexit([] { exiting = true; });
-}
-
-OperationList matmul_operations() {
-  static constexpr std::array kList{operation<matmul>(LKS_OP_MATMUL, kF32),
-                                    operation<matmul>(LKS_OP_MATMUL_MIXED, plugin::kHalves)};
-  return kList;
 }
 
 }  // namespace lockstep::gpu
