@@ -117,11 +117,33 @@ def lora() -> Samples:
         yield f"lora {runner}", figures["host_mib"]
 
 
+REFERENCE_PRODUCTS = [
+    "128x256x784,NT",
+    "256x784x128,TN",
+    "128x128x256,NT",
+    "128x256x128,TN",
+    "128x256x128",
+    "128x10x128,NT",
+    "10x128x128,TN",
+    "128x128x10",
+]
+LARGE_PRODUCT = "2048x2048x2048"
+
+
 def matmul() -> Samples:
-    for _, size, microseconds, *_ in run([LOCKSTEP, "bench", "ops"]).rows():
-        if size == "2048x2048x2048":
-            yield "lockstep matmul", float(microseconds) / 1e3
-    yield "onednn matmul", 2 * 2048**3 / float(run([PEERS / "matmul_onednn"]).output) / 1e6
+    """The reference job's products on one thread, as a rank has them, and a large one on two."""
+    for threads, sizes in [("1", REFERENCE_PRODUCTS), ("2", [LARGE_PRODUCT])]:
+        programs: dict[str, Command] = {
+            "lockstep": [LOCKSTEP, "bench", "ops"],
+            "onednn": [PEERS / "matmul_onednn", *sizes],
+        }
+        for name, command in in_turns(programs, 2):
+            for row in run(
+                command, {"LOCKSTEP_THREADS": threads, "OMP_NUM_THREADS": threads}
+            ).rows():
+                size, microseconds = row[1:3] if name == "lockstep" else row
+                if size in sizes:
+                    yield f"{name} {size}", float(microseconds)
 
 
 def python() -> Samples:
@@ -176,8 +198,8 @@ def graphs(title: str, work: int, peer: str, targets: list[float]) -> list[Row]:
 
 
 SIZES = [
-    ("8 B", 8, 1 / 1.5),
-    ("1 KiB", 2**10, 1),
+    ("8 B", 8, 0.8),
+    ("1 KiB", 2**10, 1.2),
     ("64 KiB", 2**16, 1.5),
     ("1 MiB", 2**20, 1.5),
     ("64 MiB", 2**26, 1.5),
@@ -228,7 +250,10 @@ BENCHMARKS: dict[Callable[[], Samples], list[Row]] = {
         )
         for runner, name in TORCH_RUNNERS.items()
     ],
-    matmul: [Row("Matmul, 2048²", "ms", "lockstep matmul", "oneDNN", ["onednn matmul"], 0.9)],
+    matmul: [
+        Row(f"Matmul, {size}", "µs", f"lockstep {size}", "oneDNN", [f"onednn {size}"], 0.9)
+        for size in [*REFERENCE_PRODUCTS, LARGE_PRODUCT]
+    ],
     python: [
         Row(f"Python operation, {way}", "µs", f"lockstep {way}", "PyTorch", [f"torch {way}"], 1)
         for way in ["chained", "awaited"]

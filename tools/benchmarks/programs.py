@@ -46,7 +46,7 @@ def launch(ranks: int, *command: str | Path) -> Command:
 
 
 def prepare() -> None:
-    run([ROOT / "tools/install-packages", "build", "test"])
+    run([ROOT / "tools/install-packages", "build", "test", "benchmarks"])
     if not shutil.which("micromamba"):
         sys.exit("Taskflow and PyTorch come from conda-forge: put micromamba on the PATH")
     run([ROOT / "tools/install-python"])
