@@ -16,7 +16,9 @@ Isa chosen_isa(const plugin::Host& host) {
   if (!allows_all && name != "avx2" && name != "portable") {
     throw plugin::Error(
         LKS_INVALID_SETTING,
-        fmt::format(R"(its option isa is "{}", but must be auto, avx512, avx2 or portable)", name));
+        fmt::format(
+            R"(the option cpu.isa (or LOCKSTEP_CPU_ISA) is "{}", but must be auto, avx512, avx2 or portable)",
+            name));
   }
   if (allows_all && is_usable(Isa::avx512)) return Isa::avx512;
   return name != "portable" && is_usable(Isa::avx2) ? Isa::avx2 : Isa::portable;

@@ -60,6 +60,10 @@ constexpr lks_arithmetic kArithmetic{
 
 constexpr lks_graphs kGraphs{
     .struct_size = sizeof(lks_graphs),
+    .is_enabled = [](lks_device* device) -> int32_t {
+      const plugin::Host& host = plugin::object<Device>(device).host();
+      return host.option(kGraphsOption.name) == "true" && !vendor::Blas::is_chosen(host) ? 1 : 0;
+    },
     .capture_begin = [](lks_stream* stream) { plugin::object<Stream>(stream).capture_begin(); },
     .capture_end =
         [](lks_stream* stream, lks_error* error) {

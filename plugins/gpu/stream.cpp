@@ -41,7 +41,7 @@ Stream::Stream(Device& device, int role) : device_(device) {
     scratch_ = std::make_unique<Scratch>(context(), kScratchBytes, action);
     if (vendor::Blas::is_chosen(device.host())) {
       blas_ = std::make_unique<vendor::Blas>(device.host(), handle_);
-    } else if (device.host().option(kGraphsOption.name) == "true") {
+    } else {
       graphs_ = std::make_unique<Graphs>(handle_);
     }
   } catch (...) {

@@ -51,7 +51,7 @@ class Stream final : public plugin::Stream {
   [[nodiscard]] const vendor::Context& context() const { return device_.context(); }
   [[nodiscard]] NativeStream handle() const { return handle_; }
 
-  // Between the two calls, launches are held back, unless the options rule graphs out.
+  // Between the two calls, launches are held back, unless cuBLAS is in use.
   void launch(Launch launch);
   void capture_begin() noexcept { is_capturing_ = graphs_ != nullptr; }
   void capture_end();

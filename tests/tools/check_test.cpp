@@ -56,8 +56,8 @@ TEST_P(SimulatedConformance, IsWhole) {
 
 TEST(Conformance, SaysWhatOneDeviceOrAnOptionLeavesUntried) {
   const auto verdict = [](const char* only, const Variables& variables) {
-    const Outcome outcome =
-        run({BUILD_FOLDER "/bin/lockstep", "check", built("simcuda"), "--only", only}, variables);
+    const std::string command = BUILD_FOLDER "/bin/lockstep";
+    const Outcome outcome = run({command, "check", built("simcuda"), "--only", only}, variables);
     EXPECT_STATUS(outcome, 0);
     return outcome.out.substr(outcome.out.rfind("simcuda: "));
   };
@@ -65,6 +65,8 @@ TEST(Conformance, SaysWhatOneDeviceOrAnOptionLeavesUntried) {
                       {"Not tried: collectives between ranks, since there is only one device"}));
   EXPECT_TRUE(has_all(verdict("arithmetic", {{"LOCKSTEP_SIMCUDA_CUBLAS", "true"}}),
                       {"Not tried: results byte for byte"}));
+  EXPECT_TRUE(has_all(verdict("graphs", {{"LOCKSTEP_SIMCUDA_GRAPHS", "false"}}),
+                      {"Not tried: graphs, since its options turn them off"}));
 }
 
 TEST(Conformance, FailsARuntimeThatLaunchesAChangedGraphAsItWas) {

@@ -78,7 +78,7 @@ Tables read_tables(const lks_plugin& given) {
   if (const auto& a = tables.arithmetic) LOCKSTEP_REQUIRE(LKS_EXTENSION_ARITHMETIC, (*a).version);
   tables.graphs = extension<lks_graphs>(plugin, LKS_EXTENSION_GRAPHS);
   if (const auto& g = tables.graphs)
-    LOCKSTEP_REQUIRE(LKS_EXTENSION_GRAPHS, (*g).capture_begin, (*g).capture_end);
+    LOCKSTEP_REQUIRE(LKS_EXTENSION_GRAPHS, (*g).is_enabled, (*g).capture_begin, (*g).capture_end);
   tables.collectives = extension<lks_collectives>(plugin, LKS_EXTENSION_COLLECTIVES);
   if (tables.collectives) {
     const lks_collectives& c = *tables.collectives;

@@ -1,3 +1,4 @@
+#include <bit>
 #include <limits>
 #include <optional>
 
@@ -114,10 +115,22 @@ Tensor matmul(const Tensor& a, const Tensor& b, Transpose transpose, Into y) {
   return out;
 }
 
+// NOLINTNEXTLINE(misc-no-recursion): as deep as the tree of the shards.
 void detail::matmul_shards(const Tensor& a, const Tensor& b, std::int64_t shards, const Tensor& c) {
   const std::int64_t k = a.shape()[0] / shards;
   if (const Operation& fused = standard<kMatmulShards>(a); fused.supports(Type::f32))
     return fused(Type::f32, {c, a, b, c.shape()[0], c.shape()[1], k, shards});
+  // Large products go subtree by subtree, so that few are there at once.
+  constexpr std::size_t kMostBytes = std::size_t{16} << 20U;
+  if (shards > 1 && c.buffer().size() > kMostBytes / shards) {
+    const auto left = static_cast<std::int64_t>(std::bit_floor<std::uint64_t>(shards - 1));
+    matmul_shards(a.slice(0, left * k), b.slice(0, left * k), left, c);
+    const Tensor right = empty(c.runtime(), c.shape());
+    matmul_shards(a.slice(left * k, shards * k), b.slice(left * k, shards * k), shards - left,
+                  right);
+    add(c, right, into(c));
+    return;
+  }
   const Tensor products =
       shards > 1 ? empty(c.runtime(), c.shape().prepend(shards)) : c.reshape(c.shape().prepend(1));
   for (std::int64_t shard = 0; shard < shards; ++shard) {

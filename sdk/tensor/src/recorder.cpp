@@ -48,7 +48,8 @@ Recorder::Scope::~Scope() {
 }
 
 bool Recorder::is_supported(const Runtime& runtime) noexcept {
-  return is_asynchronous(runtime) && tables_of(runtime).graphs;
+  const auto& graphs = tables_of(runtime).graphs;
+  return is_asynchronous(runtime) && graphs && graphs->is_enabled(device_of(runtime)) != 0;
 }
 
 Recorder* Recorder::current(const Runtime& runtime) noexcept {

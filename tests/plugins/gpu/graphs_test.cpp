@@ -28,7 +28,7 @@ struct SmallJob {
 TEST_P(GpuGraphs, ASteadyStepMakesAtMostTenCallsAndNeverWaits) {
   const auto program = [] {
     const Env env;
-    SmallJob job(env, 16 * 60);
+    SmallJob job(env, 960);
     Sgd sgd({.momentum = 0.9});
     Trainer trainer(join(env), job.model, sgd, {job.data, {.batch_size = 16}},
                     {.progress = ProgressStyle::none});
@@ -89,6 +89,26 @@ TEST_P(GpuGraphs, GiveTheCpusBitsWhateverChangesBetweenSteps) {
   for (const int ranks : {1, 3}) EXPECT_STATUS(on_ranks(ranks, rank, with_graphs()), 0);
 }
 
+TEST_P(GpuGraphs, NeedNoGradientForEachShardOfALargeLayer) {
+  const auto program = [] {
+    const auto trained = [](const Options& options) {
+      const Env env(options);
+      const TensorDataset data(uniform(env, {45, 512}), zeros(env, {45}, Type::i64));
+      Classifier model(Sequential(Linear(env, "a", 512, 512)));
+      Sgd sgd({});
+      Trainer(join(env), model, sgd, {data, {.batch_size = 45}},
+              {.shards = 45, .progress = ProgressStyle::none})
+          .fit();
+      return model.parameters().at("a.weight").to_vector();
+    };
+    EXPECT_TRUE(trained({}) == trained({.backend = "cpu", .device = 0}));
+  };
+  const Variables little{{"LOCKSTEP_SIMCUDA_GRAPHS", "false"},  // A recording keeps its results.
+                         {"LOCKSTEP_SIMCUDA_SCRATCH_KIB", "64"},
+                         {"LOCKSTEP_SIMHIP_SCRATCH_KIB", "64"}};
+  EXPECT_STATUS(in_new_process(program, with("memory=40000000", little)), 0);
+}
+
 TEST_P(GpuGraphs, AreUsedByDefaultOnlyOnCuda) {
   const auto program = [] {
     std::ignore = train_through_changes({});
@@ -100,6 +120,7 @@ TEST_P(GpuGraphs, AreUsedByDefaultOnlyOnCuda) {
 TEST_P(GpuGraphs, ReportALabelOutOfRangeInALaterStep) {
   const auto program = [] {
     const Env env;
+    const bool has_graphs = is_cuda();
     Indices labels(64);
     labels[50] = 9;
     const TensorDataset data(ones(env, {64, 3}), tensor(env, labels));
@@ -108,10 +129,11 @@ TEST_P(GpuGraphs, ReportALabelOutOfRangeInALaterStep) {
     Trainer trainer(join(env), model, sgd,
                     {data, {.batch_size = 8, .sampler = sequential_sampler()}},
                     {.progress = ProgressStyle::none});
-    EXPECT_ERROR(trainer.fit(), invalid_argument, "label 9", "2 classes");
-    EXPECT_GT(sim::get("graph_launches"), 0);
+    EXPECT_ERROR(trainer.fit(), invalid_argument, "label 9", "2 classes",
+                 has_graphs ? "step" : "softmax_cross_entropy");
+    EXPECT_EQ(sim::get("graph_launches") > 0, has_graphs);
   };
-  EXPECT_STATUS(in_new_process(program, with_graphs()), 0);
+  EXPECT_STATUS(in_new_process(program, with()), 0);
 }
 
 // The simulator ends the process if one is destroyed while it runs.

@@ -18,7 +18,7 @@ double worst_error(float (*function)(float), long double (*exact)(long double), 
   double worst = 0;
   for (std::uint64_t bits = 0; bits < std::uint64_t{1} << 32U; bits += 8191) {
     const auto x = std::bit_cast<float>(static_cast<std::uint32_t>(bits));
-    if (!(x >= low && x <= high)) continue;
+    if (std::isnan(x) || x < low || x > high) continue;
     const long double wanted = exact(x);
     const float rounded = std::abs(static_cast<float>(wanted));
     const auto error = static_cast<double>(std::abs(function(x) - wanted) /

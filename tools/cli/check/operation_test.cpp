@@ -193,11 +193,11 @@ void OperationTest::expect_independence(const OperationTest& other) const {
   if (std::ranges::all_of(changed, [](const Argument& each) { return each.before.bytes.empty(); }))
     ++changed.back().value.integer;  // The bits of a fill, or the counter of a draw.
 
-  constexpr int kRounds = 6;
+  constexpr int kOverlaps = 6;
   std::atomic<int> arrived{0};
   const auto repeat = [&](const OperationTest& test, const Arguments& arguments,
                           const Result& alone) {
-    for (int round = 1; round <= kRounds; ++round) {
+    for (int round = 1; round <= kOverlaps; ++round) {
       const auto start_together = [&] {
         for (++arrived; arrived < 2 * round;) std::this_thread::yield();
       };

@@ -101,6 +101,8 @@ std::string check_graphs(const BarePlugin& plugin) {
   const lks_operation* scale = find_operation(plugin, "lks.scale");
   if (!graphs || scale == nullptr) conclude(kNotSupported, "");
   const Fixture fixture(plugin);
+  if (graphs->is_enabled(fixture.device()) == 0)
+    conclude(kNotSupported, "its options turn them off");
   constexpr int64_t kCount = 3000;
   Doubles expected = noise(LKS_F32, kCount, 1);
   const auto memory = fixture.holding(fixture.stream(), Array::of(LKS_F32, expected).bytes);

@@ -154,6 +154,8 @@ void run_suite(const SuiteOptions& options, const std::function<void(const Resul
                                : "collectives between ranks, since there is only one device";
       if (check.name == "arithmetic" && result.status == kNotSupported)
         result.not_tried = "results byte for byte, since it declares no known arithmetic";
+      if (check.name == "graphs" && result.status == kNotSupported && !result.reason.empty())
+        result.not_tried = "graphs, since " + result.reason;
     }
     show(result);
   }

@@ -324,6 +324,10 @@ typedef struct lks_arithmetic {
 typedef struct lks_graphs {
   uint32_t struct_size;
 
+  /* 0 if the device launches no graphs, as its options may say. The host then calls neither of the
+   * others. [any] [prompt] */
+  int32_t (*is_enabled)(lks_device* device);
+
   /* The stream is one for computing. [stream] [prompt] */
   void (*capture_begin)(lks_stream* stream);
 

@@ -7,7 +7,7 @@
 #ifndef LOCKSTEP_PLUGIN_ELEMENTARY_H
 #define LOCKSTEP_PLUGIN_ELEMENTARY_H
 
-/* NOLINTBEGIN(modernize-*): this header is C. */
+/* NOLINTBEGIN(modernize-*,readability-identifier-naming): this header is C. */
 #ifdef __OPENCL_VERSION__
 #define LKS_FMA_ fma
 LKS_INLINE uint32_t lks_bits_of_(float value) { return as_uint(value); }
@@ -98,7 +98,7 @@ LKS_INLINE float lks_shifted_sinpi_(float x, uint32_t quarters) {
 /* sin(pi x) and cos(pi x), for |x| up to 2^21. */
 LKS_INLINE float lks_sinpi(float x) { return lks_shifted_sinpi_(x, 0); }
 LKS_INLINE float lks_cospi(float x) { return lks_shifted_sinpi_(x, 1); }
-/* NOLINTEND(modernize-*) */
+/* NOLINTEND(modernize-*,readability-identifier-naming) */
 
 #undef LKS_FMA_
 #undef LKS_ROUNDER_
