@@ -100,12 +100,13 @@ class DataFiles : public testing::Test {
   const std::string labels = unpacked("t10k-labels-idx1-ubyte");
 };
 
-TEST_F(DataFiles, GiveTheSameModelGzippedOrNot) {
+TEST_F(DataFiles, GiveTheSameModelGzippedOrNotAndWithDottedNames) {
   const Command flags{"--data", folder.path(), "--epochs", "1", "--train-limit", "500"};
   const std::string plain = trained(1, flags);
   fs::remove(folder / "train-images-idx3-ubyte");
   fs::copy(fs::path(kFashionData) / "t10k-images-idx3-ubyte.gz",
            folder / "train-images-idx3-ubyte.gz");
+  fs::rename(folder / "train-labels-idx1-ubyte", folder / "train-labels.idx1-ubyte");
   EXPECT_TRUE(trained(1, flags) == plain);
 }
 

@@ -22,7 +22,16 @@ class IdxFile {
  public:
   IdxFile(fs::path plain, int axes) : path_(std::move(plain)) {
     std::error_code ignored;
-    if (!fs::exists(path_, ignored)) path_ += ".gz";
+    const auto is_there = [&](const std::string& name) {
+      return fs::exists(path_.replace_filename(name), ignored) && !fs::is_directory(path_, ignored);
+    };
+    // Some programs unpack NAME-idx3-ubyte.gz as NAME.idx3-ubyte.
+    const std::string usual = path_.filename();
+    std::string dotted = usual;
+    dotted.at(usual.rfind("-idx")) = '.';
+    if (!is_there(usual) && !is_there(usual + ".gz") && !is_there(dotted) &&
+        !is_there(dotted + ".gz"))
+      path_.replace_filename(usual + ".gz");
     file_.reset(gzopen(path_.c_str(), "rbe"));
     if (!file_ && errno == ENOENT) {
       fail(

@@ -10,7 +10,10 @@ FOLDER = Path("/usr/share/datasets/fashion-mnist")  # Debian's dataset-fashion-m
 
 
 def _read(path: Path, header: int, count: int | None) -> NDArray[np.uint8]:
-    with path.open("rb") if path.exists() else gzip.open(f"{path}.gz") as file:
+    names = (path.name, path.name.replace("-idx", ".idx"))  # Some programs unpack it as the second.
+    choices = (path.with_name(name + ending) for name in names for ending in ("", ".gz"))
+    found = next((each for each in choices if each.is_file()), path)
+    with gzip.open(found) if found.suffix == ".gz" else found.open("rb") as file:
         file.read(header)
         return np.frombuffer(file.read(-1 if count is None else count), np.uint8)
 
