@@ -16,6 +16,7 @@ dependencies:
   - libsodium
   - nlohmann_json
   - rapidjson
+  - xxhash
   - tbb-devel >=2021.8
   - zlib
   - python

@@ -85,6 +85,7 @@ function(lockstep_test_again name program filter)
     LABELS ${program} TIMEOUT ${LOCKSTEP_TEST_TIMEOUT} ENVIRONMENT "${ARGN}")
 endfunction()
 
+find_package(ZLIB REQUIRED)
 lockstep_tests(job
   SOURCES
     sdk/job/checkpoints_test.cpp
@@ -94,7 +95,7 @@ lockstep_tests(job
     sdk/job/safetensors_test.cpp
     sdk/job/state_test.cpp
     sdk/job/waiting_test.cpp
-  LIBRARIES Lockstep::lockstep nlohmann_json::nlohmann_json
+  LIBRARIES Lockstep::lockstep nlohmann_json::nlohmann_json ZLIB::ZLIB
   NEEDS ${launcher} lockstep-heat)
 set(test_plugins LOCKSTEP_PLUGIN_PATH=${CMAKE_CURRENT_BINARY_DIR}/plugins)
 lockstep_test_again(Collectives.OfABackendThatHasNone job *MoveAny*/3:*ShardSum*/3:*Sends*/3
@@ -108,7 +109,9 @@ lockstep_tests(train
     sdk/train/batched_pass_test.cpp
     sdk/train/callbacks_test.cpp
     sdk/train/data_test.cpp
+    sdk/train/divergence_test.cpp
     sdk/train/layers_test.cpp
+    sdk/train/record_test.cpp
     sdk/train/resume_test.cpp
     sdk/train/step_engine_test.cpp
     sdk/train/trainer_test.cpp

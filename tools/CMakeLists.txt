@@ -27,6 +27,7 @@ lockstep_program(lockstep
   cli/check/operations.cpp
   cli/check/verdict.cpp
   cli/config.cpp
+  cli/diff.cpp
   cli/doctor.cpp
   cli/health/devices.cpp
   cli/health/examination.cpp

@@ -4,6 +4,7 @@ find_path(RAPIDJSON_INCLUDE_DIR rapidjson/encodedstream.h REQUIRED)
 add_library(lockstep_os STATIC
   src/endpoint.cpp
   src/launcher.cpp
+  src/memory.cpp
   src/numa.cpp
   src/processors.cpp
   src/text.cpp

@@ -10,6 +10,7 @@ set(package ${PROJECT_BINARY_DIR}/python/lockstep)
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS NB_DOMAIN lockstep
   src/arrays.cpp
   src/callbacks.cpp
+  src/checkpoints.cpp
   src/data.cpp
   src/environment.cpp
   src/errors.cpp
@@ -23,6 +24,7 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS NB_DOMAIN lockstep
   src/operations.cpp
   src/printing.cpp
   src/random.cpp
+  src/record.cpp
   src/states.cpp
   src/step_engine.cpp
   src/tensors.cpp

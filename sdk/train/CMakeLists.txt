@@ -22,6 +22,7 @@ lockstep_library(train
   src/models/parameter_sets.cpp
   src/models/parameters.cpp
   src/models/passes.cpp
+  src/step/record.cpp
   src/step/step_engine.cpp
   src/step/stepper.cpp
   src/trainer/resuming.cpp
@@ -30,7 +31,7 @@ lockstep_library(train
 lockstep_install_headers()
 target_link_libraries(lockstep_train
   PUBLIC Lockstep::job
-  PRIVATE lockstep_checks nlohmann_json::nlohmann_json)
+  PRIVATE lockstep_checks lockstep_os nlohmann_json::nlohmann_json)
 
 add_library(lockstep_all INTERFACE)
 add_library(Lockstep::lockstep ALIAS lockstep_all)

@@ -1,5 +1,6 @@
 #include <sched.h>
 
+#include <lockstep/os/memory.hpp>
 #include <lockstep/os/processors.hpp>
 
 #include "kernel/envs.hpp"
@@ -151,6 +152,17 @@ TEST(DefaultThreads, TakeTheTightestQuotaOfEitherKindOfControlGroup) {
   write_file(root / "sys/fs/cgroup/cpu/cpu.cfs_quota_us", "50000\n");
   write_file(root / "sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000\n");
   EXPECT_EQ(os::read_quota(root.path()), 0.5);
+}
+
+TEST(AvailableMemory, IsTheLeastThatTheHostOrAControlGroupHasLeft) {
+  const TemporaryFolder root;
+  write_file(root / "proc/meminfo", "MemTotal:  900 kB\nMemAvailable:  100 kB\n");
+  write_file(root / "proc/self/cgroup", "0::/job/step\n");
+  write_file(root / "sys/fs/cgroup/job/step/memory.max", "max\n");
+  EXPECT_EQ(os::available_memory(root.path()), 102'400);
+  write_file(root / "sys/fs/cgroup/job/memory.max", "50000\n");
+  write_file(root / "sys/fs/cgroup/job/memory.stat", "anon 8000\nfile 40000\nshmem 2000\n");
+  EXPECT_EQ(os::available_memory(root.path()), 40'000);
 }
 
 }  // namespace

@@ -34,6 +34,7 @@ int dispatch(int argc, char** argv) {
   add_config_command(app);
   add_bench_command(app);
   add_trace_command(app);
+  add_diff_command(app, status);
   std::vector<std::string> names;
   for (const CLI::App* command : app.get_subcommands({})) names.push_back(command->get_name());
 

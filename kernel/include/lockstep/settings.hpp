@@ -37,6 +37,8 @@ struct Options {
 
   // Submitting waits while this much memory is held for pending instructions alone.
   std::size_t window_bytes = std::size_t{256} << 20U;
+
+  std::optional<std::string> record{};  // A file, or empty for none.
 };
 
 // A process's place in its job, as its launcher gave it.
@@ -57,6 +59,7 @@ struct Settings {
   std::string address;  // Empty, like the next, unless it is set.
   std::string interface;
   Placement placement;
+  std::string record{};  // Empty unless it is set.
 };
 
 }  // namespace lockstep

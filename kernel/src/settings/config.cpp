@@ -108,6 +108,7 @@ Config::Config(const Options& options) : from_code_(options.plugin_options) {
   add("seed", options.seed);
   add("timeout", options.timeout);
   add("trace", options.trace);
+  add("record", options.record);
   add("address", options.address);
   add("interface", options.interface);
   if (options.transport)
@@ -158,6 +159,7 @@ Settings Config::settings() const {
   if (const auto transport = find("transport")) settings.transport = transport->transport();
   if (const auto address = find("address")) settings.address = address->address();
   if (const auto interface = find("interface")) settings.interface = interface->text;
+  if (const auto record = find("record")) settings.record = record->text;
   settings.placement = read_placement();
   return settings;
 }

@@ -11,6 +11,7 @@
 #include <string_view>
 #include <system_error>
 
+#include <lockstep/os/blocked_signals.hpp>
 #include <lockstep/plugin/host.hpp>
 
 namespace lockstep::cpu {
@@ -66,6 +67,7 @@ void Segment::create(const lks_group& group) {
   const std::string name = fmt::format("lockstep-{:08x}{:08x}", entropy(), entropy());
   file_.reset(memfd_create(name.c_str(), MFD_CLOEXEC));
   check(file_.get() >= 0, "create");
+  const os::BlockedSignals blocked;  // `ulimit -f` applies to shared memory too.
   check(ftruncate(file_.get(), static_cast<off_t>(bytes_)) == 0, "size");
   if (group.size == 1) return;
   const plugin::Store store(group.store);

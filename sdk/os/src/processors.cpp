@@ -3,10 +3,11 @@
 #include <algorithm>
 #include <cmath>
 #include <fstream>
-#include <string>
 #include <vector>
 
 #include <lockstep/os/processors.hpp>
+
+#include "control_groups.hpp"
 
 namespace lockstep::os {
 namespace {
@@ -41,21 +42,9 @@ std::vector<int> allowed_processors() {
 
 std::optional<double> read_quota(const fs::path& root) {
   std::optional<double> tightest;
-  std::ifstream groups(root / "proc/self/cgroup");
-  std::string number;
-  std::string controllers;
-  std::string path;
-  while (std::getline(groups, number, ':') && std::getline(groups, controllers, ':') &&
-         std::getline(groups, path)) {
-    const bool version2 = controllers.empty();
-    if (!version2 && ("," + controllers + ",").find(",cpu,") == std::string::npos) continue;
-    const fs::path mount = root / "sys/fs/cgroup" / (version2 ? "" : "cpu");
-    // In a container the group's own folder is often the mount itself, which this reaches too.
-    for (fs::path group = fs::path(path).relative_path();; group = group.parent_path()) {
-      const auto quota = quota_of_group(mount / group, version2);
-      if (quota && (!tightest || *quota < *tightest)) tightest = quota;
-      if (group.empty()) break;
-    }
+  for (const auto& [folder, version2] : control_groups(root, "cpu")) {
+    const auto quota = quota_of_group(folder, version2);
+    if (quota && (!tightest || *quota < *tightest)) tightest = quota;
   }
   return tightest;
 }

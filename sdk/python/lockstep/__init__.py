@@ -13,6 +13,7 @@ from lockstep._callbacks import (
     once,
     rate_schedule,
 )
+from lockstep._checkpoints import Checkpoint, CheckpointStore, StopRequest
 from lockstep._core import (
     AdamW,
     BatchSampler,
@@ -108,6 +109,8 @@ __all__ = [
     "BatchSampler",
     "BuiltInCallback",
     "Callback",
+    "Checkpoint",
+    "CheckpointStore",
     "Checkpoints",
     "Classifier",
     "Communicator",
@@ -132,6 +135,7 @@ __all__ = [
     "Saved",
     "Sequential",
     "Sgd",
+    "StopRequest",
     "Stopped",
     "Tensor",
     "TensorDataset",

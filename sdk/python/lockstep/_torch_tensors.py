@@ -71,6 +71,10 @@ def checksum(values: torch.Tensor) -> torch.Tensor:
     return bits.sum(dtype=bits.dtype)
 
 
+def digest(values: torch.Tensor) -> int:
+    return _core.digest_of_bytes(as_bytes(as_real(values)).cpu().numpy())
+
+
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     if targets:
         with torch.no_grad():

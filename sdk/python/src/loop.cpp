@@ -1,7 +1,6 @@
 // The trainer's parts, one by one, for a loop that the user writes.
 #include <nanobind/stl/tuple.h>
 
-#include <lockstep/checkpoints.hpp>
 #include <lockstep/detail/progress_display.hpp>
 #include <lockstep/detail/resuming.hpp>
 #include <lockstep/detail/sharing.hpp>
@@ -10,6 +9,7 @@
 #include "bridges.hpp"
 #include "environment.hpp"
 #include "states.hpp"
+#include "world.hpp"
 
 namespace lockstep::python {
 namespace {
@@ -43,28 +43,7 @@ void bind_epoch(nb::module_& module) {
           "The samples of all ranks; and the number, samples and batch of each shard held.");
 }
 
-void bind_store(nb::module_& module) {
-  nb::class_<CheckpointStore>(module, "CheckpointStore")
-      .def(
-          "__init__",
-          [](CheckpointStore* self, const ControlChannel& control,
-             const CheckpointOptions& options) {
-            new (self) CheckpointStore(control.world(), options.folder, {options.keep_last});
-          },
-          Unlock())
-      .def(
-          "load_latest",
-          [](CheckpointStore& self) -> nb::object {
-            const auto latest = unlocked([&] { return self.load_latest(); });
-            if (!latest) return nb::none();
-            return nb::make_tuple(latest->path, value_of(latest->state));
-          },
-          nb::sig("def load_latest(self) -> tuple[pathlib.Path, dict[str, Any]] | None"))
-      .def("save", [](CheckpointStore& self, std::int64_t step, nb::handle value) {
-        const State state = state_of(value);
-        unlocked([&] { self.save(step, state); });
-      });
-
+void bind_resuming(nb::module_& module) {
   // The seed may be beyond what a state takes from Python.
   const auto settings_of = [](nb::handle values, std::uint64_t seed) {
     State settings = state_of(values);
@@ -77,6 +56,19 @@ void bind_store(nb::module_& module) {
     detail::check_same_settings(runtime(), settings_of(own, runtime().settings().seed), earlier);
     detail::take_saved_seed(control.world(), earlier);
   });
+  module.def(
+      "compare_platforms",
+      [](nb::handle own, nb::handle saved) {
+        detail::compare_platforms(world(), state_of(own), state_of(saved));
+      },
+      "own"_a, "saved"_a.none());
+  module.def(
+      "refuse_to_save",
+      [](std::int64_t steps, const std::string& parameter,
+         const std::optional<detail::StepAndShard>& first_loss) {
+        detail::refuse_to_save(world(), steps, parameter, first_loss);
+      },
+      "steps"_a, "parameter"_a, "first_loss"_a.none(), Unlock());
 }
 
 void bind_stopping(nb::module_& module) {
@@ -130,7 +122,7 @@ void bind_progress(nb::module_& module) {
 void bind_loop(nb::module_& module) {
   module.attr("no_limit") = kNoLimit;
   bind_epoch(module);
-  bind_store(module);
+  bind_resuming(module);
   bind_stopping(module);
   bind_progress(module);
 }

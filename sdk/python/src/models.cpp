@@ -69,10 +69,12 @@ class AutogradBridge final : public Bridge<detail::AutogradModel> {
 
   // The Python object keeps the engine until the next call.
   [[nodiscard]] detail::StepEngine& begin_sum(
-      const std::shared_ptr<detail::ControlChannel>& control, int last_shard) override {
+      const std::shared_ptr<detail::ControlChannel>& control, std::int64_t step, int last_shard,
+      const std::shared_ptr<detail::Record>& record) override {
     const Locked gil;
     const nb::object shared = nb::cast(control);
-    return nb::cast<detail::StepEngine&>(call_method(model_, "begin_sum", shared, last_shard));
+    return nb::cast<detail::StepEngine&>(
+        call_method(model_, "begin_sum", shared, step, last_shard, nb::cast(record)));
   }
 
   void add_shard(const Outputs& outputs, double factor) override {
@@ -88,6 +90,18 @@ class AutogradBridge final : public Bridge<detail::AutogradModel> {
   void update() override {
     const Locked gil;
     call_method(model_, "update");
+  }
+
+  [[nodiscard]] std::optional<detail::StepAndShard> first_loss_not_finite() const override {
+    const Locked gil;
+    return nb::cast<std::optional<detail::StepAndShard>>(
+        call_method(model_, "first_loss_not_finite"));
+  }
+
+  [[nodiscard]] std::set<std::string> not_finite(const Parameters& some) const override {
+    const Locked gil;
+    const auto names = nb::cast<std::vector<std::string>>(call_method(model_, "not_finite", some));
+    return {names.begin(), names.end()};
   }
 
   [[nodiscard]] Parameters renamed(const Parameters& saved) const override {

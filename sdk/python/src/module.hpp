@@ -31,6 +31,8 @@ void bind_layers(nb::module_& module);
 void bind_data(nb::module_& module);
 void bind_step_engine(nb::module_& module);
 void bind_trainer(nb::module_& module);
+void bind_checkpoints(nb::module_& module);
+void bind_record(nb::module_& module);
 void bind_loop(nb::module_& module);
 
 }  // namespace lockstep::python

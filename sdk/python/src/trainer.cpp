@@ -25,10 +25,12 @@ void bind_options(nb::module_& module) {
           "every_epochs"_a = usual.every_epochs, "keep_last"_a = usual.keep_last,
           "keep_best"_a = usual.keep_best, "monitor"_a = nb::none(),
           "on_exception"_a = usual.on_exception)
+      .def_ro("_folder", &CheckpointOptions::folder)
       .def_prop_ro(
           "_values",
           [](const CheckpointOptions& self) {
-            return value_of({{"every_steps", self.every_steps},
+            return value_of({{"keep_last", self.keep_last},
+                             {"every_steps", self.every_steps},
                              {"every_epochs", self.every_epochs},
                              {"keep_best", self.keep_best},
                              {"on_exception", self.on_exception}});

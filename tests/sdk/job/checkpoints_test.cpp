@@ -2,9 +2,12 @@
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
+#include <zlib.h>
 
 #include <csignal>
+#include <random>
 
+#include "support/fuzz.hpp"
 #include "support/ranks.hpp"
 #include "support/surroundings.hpp"
 #include "support/values.hpp"
@@ -128,8 +131,8 @@ TEST_F(Checkpoints, OfWhichNoneIsUsableStopEveryRank) {
 TEST_F(Checkpoints, OfALaterFormatAreNotTakenForDamaged) {
   const Env env;
   save_steps(env, 2);
-  write_file(path() / "000002-step-2/state.json", "{\"crc32\": \"e085ad80\",\n\"format\": 2}");
-  EXPECT_ERROR(CheckpointStore(join(env), path()).load_latest(), unsupported, "format 2");
+  write_file(path() / "000002-step-2/state.json", "{\"crc32\": \"f99e9cc1\",\n\"format\": 3}");
+  EXPECT_ERROR(CheckpointStore(join(env), path()).load_latest(), unsupported, "format 3");
 }
 
 TEST_F(Checkpoints, ThatCannotBeWrittenLeaveTheEarlierOnes) {
@@ -139,10 +142,11 @@ TEST_F(Checkpoints, ThatCannotBeWrittenLeaveTheEarlierOnes) {
     EXPECT_ERROR(CheckpointStore(join(env), path() / "lock/below"), bad_file, "lock/below");
     CheckpointStore store(join(env), path(), {.last = 1});
     const Tensor large = zeros(env, {100'000});
-    std::signal(SIGXFSZ, SIG_IGN);
     const rlimit limit{50'000, 50'000};
     ASSERT_EQ(setrlimit(RLIMIT_FSIZE, &limit), 0);
     EXPECT_ERROR(store.save(3, large), bad_file, "too large");
+    store.async_save(3, large);
+    EXPECT_ERROR(store.wait(), bad_file, "too large");
     EXPECT_ERROR(store.save(3, {{"name", "\xFF"}}), invalid_argument, "\"name\" is not UTF-8");
     EXPECT_EQ(names(), (Names{"000001-step-1", "000002-step-2", "lock"}));
     EXPECT_EQ(latest_step(store), 2);
@@ -172,6 +176,147 @@ TEST_F(Checkpoints, HaveOneHolderWhoseLockEndsWithItAndNotWithItsChild) {
   fs::copy(path(), folder / "backup");
   EXPECT_ERROR(CheckpointStore(world, path() / "../c"), bad_file, "another job");
   close(alive[1]);
+}
+
+TEST_F(Checkpoints, InAFolderThatWasDeletedGoOnUnlessAnotherJobHasIt) {
+  const Env env({.log_level = LogLevel::error});
+  CheckpointStore first(join(env), path());
+  first.save(10, {});
+  fs::remove_all(path());
+  first.save(11, {});
+  EXPECT_EQ(names(), (Names{"000001-step-11", "lock"}));
+  fs::remove_all(path());
+  CheckpointStore second(join(env), path());
+  second.save(1, {});
+  EXPECT_ERROR(first.save(12, {}), bad_file, "another job", "taken it over");
+  EXPECT_ERROR(first.async_save(12, {}), bad_file, "taken it over");
+  second.save(2, {});
+  EXPECT_EQ(names(), (Names{"000001-step-1", "000002-step-2", "lock"}));
+}
+
+TEST_F(Checkpoints, AreFoundOrRefusedWhateverPathIsGiven) {
+  const auto program = [&] {
+    const Env env;
+    save_steps(env, 3);
+    fs::current_path(path().parent_path());
+    fs::create_directory_symlink("c/000003-step-3", "latest");
+    fs::copy("c/000003-step-3", "best");
+    for (const char* same : {"c/", "./c/.", "~/c", "../a b/c"}) {
+      CheckpointStore store(join(env), same);
+      EXPECT_EQ(latest_step(store), 3) << same;
+    }
+    const std::map<std::string, std::string> causes{
+        {"c/000003-step-3/", "To go on from the newest"},
+        {"c/000001-step-1", "one checkpoint"},
+        {"c/000003-step-3/state.json", "one checkpoint"},
+        {"latest", "one checkpoint"},
+        {"best", "copy it into a new folder"},
+        {"c\r", "white space"},
+        {"$SCRATCH/c", "no shell has expanded"},
+        {"s3://bucket/c", "URL"},
+        {"", "empty"}};
+    for (const auto& [given, cause] : causes)
+      EXPECT_ERROR(CheckpointStore(join(env), given), bad_file, given, cause);
+    EXPECT_EQ(names(), (Names{"000002-step-2", "000003-step-3", "lock"}));
+    fs::remove("latest");
+    fs::remove_all("best");
+    for (const char* near : {".", "c/inner"})
+      EXPECT_FALSE(CheckpointStore(join(env), near).load_latest());
+  };
+  const Outcome outcome =
+      in_new_process(program, {{"FOLDER", path()}, {"HOME", path().parent_path()}});
+  EXPECT_STATUS(outcome, 0);
+  EXPECT_TRUE(has_all(outcome.err, {"a b has no checkpoint. To go on from those in",
+                                    "inner has no checkpoint. To go on from those in"}));
+}
+
+TEST_F(Checkpoints, ThatHaveGrownHugeArePassedOver) {
+  const Env env({.log_level = LogLevel::error});
+  for (const char* file : {"state.json", "tensors.safetensors"}) {
+    for (const std::uintmax_t size : {std::uintmax_t{1} << 29U, std::uintmax_t{1} << 40U}) {
+      fs::remove_all(path());
+      save_steps(env, 2);
+      fs::resize_file(path() / "000002-step-2" / file, size);
+      CheckpointStore store(join(env), path());
+      EXPECT_EQ(latest_step(store), 1);
+    }
+  }
+}
+
+TEST_F(Checkpoints, SurviveFuzzingOfTheirJson) {
+  const Env env;
+  CheckpointStore(join(env), path())
+      .save(1, {{"x", ones(env, {2})}, {"list", State::List{1, 0.5, NAN, "text"}}}, 0.5);
+  const fs::path file = path() / "000001-step-1/state.json";
+  const std::string whole = read_file(file);
+  const auto [taken, refused] =
+      fuzz(whole.substr(whole.find('\n') + 1), [&](const std::string& rest, std::mt19937&) {
+        std::array<char, 32> head{};
+        std::snprintf(head.data(), head.size(), "{\"crc32\": \"%08lx\",\n",
+                      crc32_z(0, reinterpret_cast<const Bytef*>(rest.data()), rest.size()));
+        write_file(file, head.data() + rest);
+        try {
+          std::ignore = load_checkpoint(env, file.parent_path());
+        } catch (const Error& error) {
+          if (error.code() != ErrorCode::unsupported) throw;  // A later format.
+        }
+      });
+  EXPECT_GT(taken, 10);
+  EXPECT_GT(refused, 1000);
+}
+
+TEST_F(Checkpoints, InTheBackgroundHoldTheValuesOfTheCallAndOutlastAnExit) {
+  const auto program = [&] {
+    Env env;
+    CheckpointStore store(join(env), path());
+    const Tensor x = ones(env, {8 << 20});
+    store.async_save(1, x);
+    fill(x, 2);
+    store.async_save(2, x);
+    fill(x, 3);
+    env.close();
+    std::exit(0);
+  };
+  EXPECT_STATUS(in_new_process(program, {{"FOLDER", path()}}), 0);
+  const Env env;
+  const auto all = list_checkpoints(path());
+  ASSERT_EQ(all.size(), 2);
+  for (const CheckpointInfo& info : all)
+    EXPECT_EQ(sum(load_checkpoint(env, info.path).state.as<Tensor>()).item(),
+              info.step * (8 << 20));
+}
+
+// Tensors freeze and thaw at random, and the user deletes checkpoints meanwhile.
+TEST_F(Checkpoints, WriteWhatIsUnchangedOnceAndAreEachWholeAlone) {
+  const Env env;
+  std::mt19937 random(3);  // NOLINT(*-msc*-cpp,bugprone-random-generator-seed): it must repeat.
+  CheckpointStore store(join(env), path());
+  constexpr std::int64_t kLarge = 9 << 18;
+  const std::map<std::string, Tensor> tensors{{"a", zeros(env, {kLarge})},
+                                              {"b", zeros(env, {kLarge})},
+                                              {"c", zeros(env, {kLarge})},
+                                              {"small", zeros(env, {4})}};
+  int links = 0;
+  for (int step = 1; step <= 14; ++step) {
+    for (const auto& [name, x] : tensors) {
+      if (name == "small" || (step > 3 && random() % 5 == 0)) fill(x[x.elements() - 1], step);
+    }
+    store.async_save(step, tensors);
+    store.wait();
+    const auto all = list_checkpoints(path());
+    const fs::path newest = all.back().path;
+    if (step == 2 || step == 3) {
+      EXPECT_EQ(fs::hard_link_count(newest / "base.safetensors"), 2);
+      EXPECT_LT(fs::file_size(newest / "tensors.safetensors"), 1000);
+    }
+    links += fs::exists(newest / "base.safetensors") ? 1 : 0;
+    if (all.size() > 1) fs::remove_all(all.front().path);
+    const State loaded = load_checkpoint(env, newest).state;
+    for (const auto& [name, x] : tensors)
+      EXPECT_EQ(sum(loaded.at(name).as<Tensor>()).item(), sum(x).item()) << name << " at " << step;
+    if (step > 3 && random() % 4 == 0) fs::remove_all(newest);
+  }
+  EXPECT_GT(links, 4);
 }
 
 TEST_F(Checkpoints, NeedLittleMemoryToSave) {

@@ -1,7 +1,6 @@
 #include <nlohmann/json.hpp>
 #include <sys/resource.h>
 
-#include <csignal>
 #include <cstring>
 
 #include "support/fuzz.hpp"
@@ -58,7 +57,6 @@ TEST_F(Safetensors, AFailedWriteLeavesTheEarlierFileAndNoOther) {
   const auto save = [&] {
     write_file(path, "earlier");
     const Tensor x = zeros(env, {100'000});
-    std::signal(SIGXFSZ, SIG_IGN);
     const rlimit limit{50'000, 50'000};
     ASSERT_EQ(setrlimit(RLIMIT_FSIZE, &limit), 0);
     EXPECT_ERROR(save_safetensors(path, {{"x", x}}), bad_file, path, "too large");
@@ -139,13 +137,15 @@ TEST_F(Safetensors, AFileThatIsNotValidIsRefusedWithTheCause) {
       {file_with("{}", 0, 100'000'001), "100 MB"},
       {file_with("{}", 0, 99), "truncated within its header"},
       {file_with("[]", 0), "no JSON object"},
-      {file_with(std::string(100'000, '['), 0), "nested"},
+      {file_with(R"({"x": )" + std::string(100'000, '['), 0), "nested"},
       {file_with("{}", 3), "last 3 bytes"},
       {file_with(one("F32", "[1099511627776]", "[0, 4398046511104]"), 4), "outside the file"},
       {file_with(one("F32", "[1]", "[4, 8]"), 8), "gap"},
       {file_with(one("F32", "[1]", "[-4, 0]"), 4), "data_offsets"},
       {file_with(one("F32", "[2]", "[0, 4]"), 4), "has 4 bytes"},
       {file_with(one("U8", "[4294967296, 4294967296]", "[0, 0]"), 0), "overflows"},
+      {file_with(one("U8", "[0, [1]]", "[0, 0]"), 0), "no valid shape"},
+      {file_with(R"({"x": 5})", 0), "no valid dtype"},
       {file_with(one("C64", "[1]", "[0, 8]"), 8), "C64"},
       {file_with(one("U64", "[1]", "[0, 8]"), 8), "beyond i64"}};
   for (const auto& [bytes, cause] : cases) {
@@ -153,6 +153,24 @@ TEST_F(Safetensors, AFileThatIsNotValidIsRefusedWithTheCause) {
     EXPECT_ERROR(load_safetensors(env, path), bad_file, path, cause);
   }
   EXPECT_ERROR(load_safetensors(env, folder.path()), bad_file, "not a regular file");
+}
+
+TEST_F(Safetensors, LargeHeadersNeedLittleMemory) {
+  const auto program = [&] {
+    const auto peak_mib = [] {
+      rusage usage{};
+      getrusage(RUSAGE_SELF, &usage);
+      return usage.ru_maxrss >> 10U;
+    };
+    std::string header = R"({"x": {"dtype": "U8", "data_offsets": [0, 0], "shape": [)";
+    while (header.size() < 30'000'000) header += "0,0,[],{},";
+    write_file(path, file_with(header + "0]}}", 0));
+    const auto before = peak_mib();
+    EXPECT_ERROR(load_safetensors(env, path), bad_file, "no valid shape");
+    EXPECT_LT(peak_mib() - before, 60);
+    fs::remove_all(folder.path());
+  };
+  EXPECT_STATUS(in_new_process(program), 0);
 }
 
 TEST_F(Safetensors, SurvivesFuzzing) {

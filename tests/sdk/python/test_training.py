@@ -111,7 +111,9 @@ def test_same_bits_on_any_number_of_ranks_and_across_a_kill(run, tmp_path, varia
     assert whole.returncode == 0, whole.stderr
     assert all(f"'{name}'" in whole.stdout for name in ("accuracy", "own/worst", "train_loss"))
     assert train(2, "resumed", fatal_step=11).returncode == 128 + signal.SIGKILL
-    assert train(3, "resumed").stdout == "9" + whole.stdout[1:]
+    resumed = train(3, "resumed").stdout
+    assert resumed[0] in "69"  # The latest save may still have been on its way.
+    assert resumed[1:] == whole.stdout[1:]
     assert (tmp_path / "whole").read_bytes() == (tmp_path / "resumed").read_bytes()
 
 

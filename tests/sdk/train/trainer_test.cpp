@@ -249,6 +249,7 @@ TEST(TrainingOnRanks, AgreesOnASignalWithTheGradientsIfNoCallbackCouldAsk) {
 TEST(TrainingOnRanks, NamesACallThatOneRankMakesAloneAndKeepsItsFile) {
   const TemporaryFolder folder;
   const auto rank = [] {
+    std::signal(SIGTERM, SIG_IGN);  // Both fail, and the launcher would cut the slower one short.
     Job job;
     Trainer trainer(job.world, job.model, job.sgd, job.batches(4), quiet());
     trainer.on(train_batch_end, "save", [](Trainer& self) {

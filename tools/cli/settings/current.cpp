@@ -22,6 +22,7 @@ std::map<std::string, Setting> current_settings() {
       {"timeout", {fmt::format("{}", settings.timeout.count()), "default", SettingKind::number}},
       {"transport", {"auto", "default", SettingKind::text}},
       {"trace", {"", "default", SettingKind::text}},
+      {"record", {"", "default", SettingKind::text}},
       {"address", {"", "default", SettingKind::text}},
       {"interface", {"", "default", SettingKind::text}},
       {"log_level", {"info", "default", SettingKind::text}}};

@@ -47,6 +47,15 @@ class CheckpointStore {
   // the disk. On other ranks this does nothing.
   void save(std::int64_t step, const State& state, std::optional<double> score = {});
 
+  // The same, but it returns once it has a copy in memory, which the store keeps for the next. It
+  // does not write again what has not changed. If memory is short, it is save().
+  //
+  // Every call of the store but is_saving first waits for that write, as do its destructor and
+  // exit(). The first call to find that it has failed throws its error.
+  void async_save(std::int64_t step, const State& state, std::optional<double> score = {});
+  [[nodiscard]] bool is_saving();
+  void wait();
+
  private:
   class Folder;
 

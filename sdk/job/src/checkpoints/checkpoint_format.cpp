@@ -12,9 +12,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int kFormat = 1;
+constexpr int kFormat = 2;  // One with no base file is written as 1.
+constexpr std::uint64_t kMostJsonBytes = std::uint64_t{1} << 30U;
 constexpr const char* kJsonFile = "state.json";
-constexpr const char* kTensorFile = "tensors.safetensors";
 
 class Checksum {
  public:
@@ -30,23 +30,38 @@ class Checksum {
 };
 
 // The JSON file's first line, which covers all the bytes after it.
-std::string first_line(std::string_view rest) {
-  return fmt::format("{{\"crc32\": \"{}\",\n",
-                     Checksum().add(std::as_bytes(std::span(rest))).text());
+std::string first_line(const Checksum& of_rest) {
+  return fmt::format("{{\"crc32\": \"{}\",\n", of_rest.text());
 }
 
 [[noreturn]] void damaged(const fs::path& file, std::string_view cause) {
   throw Error(ErrorCode::bad_file, fmt::format("cannot read {}: {}", file.string(), cause));
 }
 
+// In pieces, so that a damaged file takes no memory.
+void check_json(const fs::path& path) {
+  const InputFile file(path);
+  if (file.size() > kMostJsonBytes) file.fail("it is larger than 1 GiB");
+  std::string head = first_line({});
+  file.read(std::as_writable_bytes(std::span(head)));
+  Checksum checksum;
+  std::vector<std::byte> piece;
+  for (std::uint64_t done = head.size(); done < file.size(); done += piece.size()) {
+    piece.resize(std::min(kPieceBytes, file.size() - done));
+    file.read(piece);
+    checksum.add(piece);
+    if (piece.back() == std::byte{0}) break;  // JSON has none, so the rest cannot mend it.
+  }
+  if (head != first_line(checksum)) file.fail("its checksum does not match");
+}
+
 Json read_json(const fs::path& path) {
+  check_json(path / kJsonFile);
   const InputFile file(path / kJsonFile);
   std::string text(file.size(), '\0');
   file.read(std::as_writable_bytes(std::span(text)));
-  if (!text.starts_with(first_line(std::string_view(text).substr(text.find('\n') + 1))))
-    file.fail("its checksum does not match");
   Json json = parse_json(text);
-  if (json.at("format") > kFormat) {
+  if (json.at("format").get<double>() > kFormat) {
     throw Error(
         ErrorCode::unsupported,
         fmt::format("{} has the format {}, and this Lockstep reads up to {}. Use a later one.",
@@ -70,31 +85,73 @@ auto with_json(const fs::path& path, const Function& function) {
     damaged(path / kJsonFile, error.what());
   } catch (const std::logic_error& error) {
     damaged(path / kJsonFile, error.what());
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::invalid_argument) throw;
+    damaged(path / kJsonFile, error.what());
   }
+}
+
+template <class Tensors>
+TensorFile write_with_checksum(const fs::path& path, const Tensors& tensors) {
+  AtomicFile file(path);
+  Checksum checksum;
+  std::uint64_t size = 0;
+  write_tensors(tensors, [&](std::span<const std::byte> bytes) {
+    checksum.add(bytes);
+    file.write(bytes);
+    size += bytes.size();
+  });
+  file.commit();
+  return {size, checksum.text()};
+}
+
+// The JSON describes it under its stem.
+NamedTensors read_with_checksum(const Runtime& runtime, const fs::path& file, const Json& json) {
+  const std::string stem = file.stem();
+  const std::uint64_t size = InputFile(file).size();
+  if (const std::uint64_t saved = json.value(stem + "_bytes", size); size != saved)
+    damaged(file, fmt::format("it has {} bytes, but had {}", size, saved));
+  Checksum checksum;
+  NamedTensors tensors = read_tensors(runtime, file, [&](auto bytes) { checksum.add(bytes); });
+  if (json.at(stem + "_crc32") != checksum.text()) damaged(file, "its checksum does not match");
+  return tensors;
 }
 
 }  // namespace
 
-void write_checkpoint(const CheckpointInfo& info, const State& state) {
-  NamedTensors tensors;
-  Json json{{"format", kFormat}, {"step", info.step}, {"state", encode(state, tensors)}};
-  if (info.score) json["score"] = encode(*info.score, tensors);
+TensorFile write_tensor_file(const fs::path& path, const NamedTensors& tensors) {
+  return write_with_checksum(path, tensors);
+}
 
-  AtomicFile tensor_file(info.path / kTensorFile);
-  Checksum checksum;
-  write_tensors(tensors, [&](std::span<const std::byte> bytes) {
-    checksum.add(bytes);
-    tensor_file.write(bytes);
-  });
-  tensor_file.commit();
-  json["tensors_crc32"] = checksum.text();
+TensorFile write_tensor_file(const fs::path& path, const HostTensors& tensors) {
+  return write_with_checksum(path, tensors);
+}
+
+void write_json(const CheckpointInfo& info, Json state, const TensorFile& tensors,
+                const std::optional<TensorFile>& base) {
+  Json json{{"format", base ? kFormat : 1},
+            {"step", info.step},
+            {"state", std::move(state)},
+            {"tensors_bytes", tensors.bytes},
+            {"tensors_crc32", tensors.crc32}};
+  if (base) json.update({{"base_bytes", base->bytes}, {"base_crc32", base->crc32}});
+  if (NamedTensors none; info.score) json["score"] = encode(*info.score, none);
 
   const std::string rest =
       json.dump(1).substr(2) + "\n";  // Without the line that opens the object.
-  const std::string text = first_line(rest) + rest;
+  const std::string text = first_line(Checksum().add(std::as_bytes(std::span(rest)))) + rest;
+  if (text.size() > kMostJsonBytes) {
+    throw Error(ErrorCode::invalid_argument,
+                "the state takes more than 1 GiB as JSON. Keep long lists in tensors.");
+  }
   AtomicFile json_file(info.path / kJsonFile);
   json_file.write(std::as_bytes(std::span(text)));
   json_file.commit();
+}
+
+bool is_checkpoint(const fs::path& path) {
+  std::error_code ignored;
+  return fs::exists(path / kJsonFile, ignored) && fs::exists(path / kTensorFile, ignored);
 }
 
 CheckpointInfo read_checkpoint_info(const fs::path& path) {
@@ -106,11 +163,9 @@ CheckpointInfo read_checkpoint_info(const fs::path& path) {
 Checkpoint load_checkpoint(const Runtime& runtime, const std::filesystem::path& path) {
   using namespace detail;  // NOLINT(google-build-using-namespace)
   return with_json(path, [&](const Json& json) {
-    Checksum checksum;
-    const NamedTensors tensors =
-        read_tensors(runtime, path / kTensorFile, [&](auto bytes) { checksum.add(bytes); });
-    if (json.at("tensors_crc32") != checksum.text())
-      damaged(path / kTensorFile, "its checksum does not match");
+    NamedTensors tensors = read_with_checksum(runtime, path / kTensorFile, json);
+    if (json.contains("base_crc32"))
+      tensors.merge(read_with_checksum(runtime, path / kBaseFile, json));
     return Checkpoint{info_in(path, json), decode(json.at("state"), tensors)};
   });
 }

@@ -1,19 +1,21 @@
-// Protocol. A checkpoint is written and synced in the folder .draft, and then renamed. One that
-// goes is renamed to .trash first. So whatever has a checkpoint's name was whole when it got that
-// name.
+// Protocol. A checkpoint is written and synced in .draft, in a folder of its holder's, and then
+// renamed. One that goes is renamed to .trash first. So whatever has a checkpoint's name was whole
+// when it got that name. A new holder removes .draft before it looks at the checkpoints, so none of
+// an earlier holder's can appear after that.
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cinttypes>
 #include <cmath>
-#include <cstdio>
 #include <set>
 
 #include <lockstep/checkpoints.hpp>
 #include <lockstep/detail/sharing.hpp>
 
 #include "checkpoints/checkpoint_format.hpp"
+#include "checkpoints/checkpoint_paths.hpp"
+#include "checkpoints/incremental_writer.hpp"
 #include "files/atomic_file.hpp"
+#include "files/background_write.hpp"
 #include "files/folder_lock.hpp"
 
 namespace lockstep {
@@ -21,30 +23,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// The number rises with each save, since a step may be saved twice.
-std::string name_of(std::int64_t number, std::int64_t step) {
-  return fmt::format("{:06}-step-{}", number, step);
-}
-
-// The checkpoints by their numbers. `highest` also counts those that were set aside.
-struct Contents {
-  std::map<std::int64_t, fs::path> checkpoints;
-  std::int64_t highest = 0;
-};
-
-Contents contents_of(const fs::path& folder) {
-  Contents contents;
-  for (const fs::path& path : fs::directory_iterator(folder)) {
-    std::int64_t number = 0;
-    std::int64_t step = 0;
-    // NOLINTNEXTLINE(bugprone-unchecked-string-to-number-conversion): the name is made again.
-    if (std::sscanf(path.filename().c_str(), "%15" SCNd64 "-step-%" SCNd64, &number, &step) != 2)
-      continue;
-    contents.highest = std::max(contents.highest, number);
-    if (path.filename() == name_of(number, step)) contents.checkpoints.emplace(number, path);
-  }
-  return contents;
-}
+using detail::contents_of;
 
 template <class Function>
 auto in_folder(const fs::path& folder, const Function& function) {
@@ -72,16 +51,25 @@ fs::path made(const fs::path& folder) {
 class CheckpointStore::Folder {
  public:
   Folder(const fs::path& given, Retention retention, Runtime runtime)
-      : path(made(given)),
-        lock_(path),
+      : path(made(detail::checked_folder(given))),
         retention_(retention),
-        runtime_(std::move(runtime)),
-        contents_(contents_of(path)) {
-    fs::remove_all(path / ".draft");
-    fs::remove_all(path / ".trash");
+        runtime_(std::move(runtime)) {
+    take();
+  }
+
+  Folder(const Folder&) = delete;
+  Folder& operator=(const Folder&) = delete;
+
+  ~Folder() {
+    try {
+      writing.wait();
+    } catch (const std::exception& error) {
+      runtime_.log(LogLevel::error, error.what());
+    }
   }
 
   std::optional<Checkpoint> load_latest() {
+    writing.wait();
     std::string causes;
     for (const auto& [number, place] : std::map<std::int64_t, fs::path, std::greater<>>(
              contents_.checkpoints.begin(), contents_.checkpoints.end())) {
@@ -97,33 +85,85 @@ class CheckpointStore::Folder {
         damaged_.insert(number);
       }
     }
-    if (causes.empty()) return std::nullopt;
+    if (causes.empty()) {
+      const std::string hint = detail::checkpoints_near(path);
+      if (!hint.empty()) {
+        runtime_.log(
+            LogLevel::warning,
+            fmt::format("starting afresh, since {} has no checkpoint. {}", path.string(), hint));
+      }
+      return std::nullopt;
+    }
     throw Error(ErrorCode::bad_file,
                 fmt::format("no checkpoint in {} is usable. To start afresh, move them away.{}",
                             path.string(), causes));
   }
 
-  void save(std::int64_t step, const State& state, std::optional<double> score) {
-    const fs::path draft = path / ".draft";
-    const fs::path target = path / name_of(contents_.highest + 1, step);
-    try {
-      fs::create_directory(draft);
-      detail::write_checkpoint({draft, step, score}, state);
-      fs::rename(draft, target);
-    } catch (...) {
-      std::error_code ignored;
-      fs::remove_all(draft, ignored);
-      throw;
+  void save(std::int64_t step, const State& state, std::optional<double> score, bool is_async) {
+    writing.wait();
+    if (!lock_->is_held()) {
+      runtime_.log(LogLevel::warning,
+                   fmt::format("{} or its lock was removed while this job ran. It is made again.",
+                               path.string()));
+      made(path);
+      take();
     }
-    contents_.checkpoints.emplace(++contents_.highest, target);
-    scores_.emplace(contents_.highest, score);
-    detail::sync_folder(path);
-    tidy();
+    detail::NamedTensors tensors;
+    detail::Json json = detail::encode(state, tensors);
+    std::optional<detail::HostTensors> copies = is_async ? copy_.of(tensors) : std::nullopt;
+    if (!copies) {
+      return add(step, score, [&](const CheckpointInfo& draft, const fs::path& /*target*/) {
+        detail::write_json(draft, std::move(json),
+                           detail::write_tensor_file(draft.path / detail::kTensorFile, tensors),
+                           {});
+      });
+    }
+    writing.start(
+        [this, step, score, json = std::move(json), copies = std::move(*copies)]() mutable {
+          in_folder(path, [&] {
+            add(step, score, [&](const CheckpointInfo& draft, const fs::path& target) {
+              incremental_.write(draft, target, std::move(json), std::move(copies));
+            });
+          });
+        });
   }
 
   const fs::path path;
+  detail::BackgroundWrite writing;  // While it runs, no other thread touches the members.
 
  private:
+  void add(std::int64_t step, std::optional<double> score,
+           const std::function<void(const CheckpointInfo&, const fs::path&)>& write) {
+    const fs::path draft = path / ".draft" / lock_->token();
+    const fs::path target = path / detail::checkpoint_name(contents_.highest + 1, step);
+    std::error_code ignored;
+    try {
+      fs::create_directories(draft);
+      write({draft, step, score}, target);
+      std::ignore = lock_->is_held();
+      fs::rename(draft, target);
+    } catch (...) {
+      fs::remove_all(draft, ignored);
+      fs::remove(draft.parent_path(), ignored);
+      throw;
+    }
+    fs::remove(draft.parent_path(), ignored);
+    contents_.checkpoints.emplace(++contents_.highest, target);
+    scores_.emplace(contents_.highest, score);
+    detail::sync_folder(path);
+    if (lock_->is_held()) tidy();
+  }
+
+  void take() {
+    lock_ = std::make_unique<detail::FolderLock>(path);
+    fs::remove_all(path / ".draft");
+    fs::remove_all(path / ".trash");
+    contents_ = contents_of(path);
+    scores_.clear();
+    std::erase_if(damaged_,
+                  [&](std::int64_t number) { return !contents_.checkpoints.contains(number); });
+  }
+
   // The numbers of the best. Of equals, the earlier wins.
   std::set<std::int64_t> best() {
     std::vector<std::pair<double, std::int64_t>> ranking;
@@ -166,10 +206,12 @@ class CheckpointStore::Folder {
     });
   }
 
-  const detail::FolderLock lock_;
+  std::unique_ptr<detail::FolderLock> lock_;
   const Retention retention_;
   const Runtime runtime_;
-  Contents contents_;
+  detail::HostCopy copy_;
+  detail::IncrementalWriter incremental_;
+  detail::FolderContents contents_;
   std::map<std::int64_t, std::optional<double>> scores_;  // By number, as far as they are known.
   std::set<std::int64_t> damaged_;                        // To be renamed after the next save.
 };
@@ -211,7 +253,18 @@ std::optional<Checkpoint> CheckpointStore::load_latest() {
 }
 
 void CheckpointStore::save(std::int64_t step, const State& state, std::optional<double> score) {
-  if (folder_) in_folder(folder_->path, [&] { folder_->save(step, state, score); });
+  if (folder_) in_folder(folder_->path, [&] { folder_->save(step, state, score, false); });
+}
+
+void CheckpointStore::async_save(std::int64_t step, const State& state,
+                                 std::optional<double> score) {
+  if (folder_) in_folder(folder_->path, [&] { folder_->save(step, state, score, true); });
+}
+
+bool CheckpointStore::is_saving() { return folder_ && folder_->writing.is_running(); }
+
+void CheckpointStore::wait() {
+  if (folder_) folder_->writing.wait();
 }
 
 std::vector<CheckpointInfo> list_checkpoints(const fs::path& folder) {

@@ -10,6 +10,7 @@
 #include <system_error>
 
 #include <lockstep/error.hpp>
+#include <lockstep/os/blocked_signals.hpp>
 
 namespace lockstep::detail {
 
@@ -42,6 +43,7 @@ AtomicFile::~AtomicFile() {
 
 void AtomicFile::write(std::span<const std::byte> bytes) {
   const bool is_large = bytes.size() >= (1U << 20U);
+  const os::BlockedSignals blocked;
   while (!bytes.empty()) {
     const ssize_t written = ::write(descriptor_, bytes.data(), bytes.size());
     check(written >= 0 || errno == EINTR);

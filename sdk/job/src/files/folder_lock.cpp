@@ -2,34 +2,77 @@
 
 #include <fmt/format.h>
 #include <sys/file.h>
+#include <sys/socket.h>
+#include <sys/un.h>
 
 #include <fstream>
+#include <iomanip>
+#include <random>
 #include <thread>
 
 #include <lockstep/error.hpp>
+#include <lockstep/os/blocked_signals.hpp>
 
 namespace lockstep::detail {
 
-FolderLock::FolderLock(const std::filesystem::path& folder) {
-  const auto refuse = [&](std::string_view cause) {
-    return Error(ErrorCode::bad_file, fmt::format("cannot lock {}: {}", folder.string(), cause));
-  };
-  const std::filesystem::path path = folder / "lock";
-  file_.reset(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
-  if (file_.get() < 0) throw refuse(std::generic_category().message(errno));
+FolderLock::FolderLock(const std::filesystem::path& folder) : path_(folder / "lock") {
+  file_.reset(open(path_.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
+  if (file_.get() < 0) refuse(std::generic_category().message(errno));
   // A job that has just been killed may need a moment to end.
-  for (int tries = 0; flock(file_.get(), LOCK_EX | LOCK_NB) != 0; ++tries) {
-    if (errno != EWOULDBLOCK) throw refuse(std::generic_category().message(errno));
-    if (tries == 200) {
-      int holder = 0;
-      std::ifstream(path) >> holder;
-      throw refuse(fmt::format("another job is using it{}. Give each job a folder of its own.",
-                               holder > 0 ? fmt::format(" (process {})", holder) : ""));
-    }
+  for (int tries = 0; !try_lock(); ++tries) {
+    if (tries == 200)
+      refuse(
+          fmt::format("another job is using it{}. Give each job a folder of its own.", holder()));
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
   }
-  const std::string own = fmt::format("{:<10}\n", getpid());  // Only for that message.
-  std::ignore = write(file_.get(), own.data(), own.size());
+  std::random_device entropy;
+  token_ = fmt::format("{:08x}{:08x}", entropy(), entropy());
+  const std::string text = fmt::format("{:<10}\n{}\n", getpid(), token_);
+  const os::BlockedSignals blocked;
+  // Synced, so that other hosts see it.
+  if (write(file_.get(), text.data(), text.size()) != std::ssize(text) || fsync(file_.get()) != 0)
+    refuse(std::generic_category().message(errno));
+}
+
+bool FolderLock::try_lock() {
+  if (flock(file_.get(), LOCK_EX | LOCK_NB) == 0) return true;
+  if (errno == EWOULDBLOCK) return false;
+  if (errno != ENOSYS && errno != ENOLCK && errno != EOPNOTSUPP)
+    refuse(std::generic_category().message(errno));
+
+  // The name of an abstract socket also ends with its process.
+  struct stat status{};
+  fstat(file_.get(), &status);
+  sockaddr_un address{AF_UNIX, {}};
+  fmt::format_to(&address.sun_path[1], "lockstep-lock-{}-{}", status.st_dev, status.st_ino);
+  socket_.reset(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  return bind(socket_.get(), reinterpret_cast<const sockaddr*>(&address), sizeof(address)) == 0 ||
+         errno != EADDRINUSE;
+}
+
+bool FolderLock::is_held() const {
+  std::ifstream file(path_);
+  if (!file && errno == ENOENT) return false;
+  if (!file) refuse(std::generic_category().message(errno));
+  std::int64_t process = 0;
+  std::string token;
+  file >> process >> std::setw(64) >> token;
+  if (token == token_) return true;
+  refuse(fmt::format(
+      "another job{} has taken it over since this one began, so this one saves no more there. Give "
+      "each job a folder of its own.",
+      holder()));
+}
+
+std::string FolderLock::holder() const {
+  int process = 0;
+  std::ifstream(path_) >> process;
+  return process > 0 ? fmt::format(" (process {})", process) : "";
+}
+
+void FolderLock::refuse(std::string_view cause) const {
+  throw Error(ErrorCode::bad_file,
+              fmt::format("cannot lock {}: {}", path_.parent_path().string(), cause));
 }
 
 }  // namespace lockstep::detail

@@ -41,8 +41,8 @@ Setting kernel_setting(const Value& value) {
   if (value.key == "log_level") static_cast<void>(value.log_level());
   if (value.key == "transport") static_cast<void>(value.transport());
   if (value.key == "address") return {value.address(), value.source, SettingKind::text};
-  const bool keeps_case =
-      value.key == "plugin_path" || value.key == "interface" || value.key == "trace";
+  const bool keeps_case = value.key == "plugin_path" || value.key == "interface" ||
+                          value.key == "trace" || value.key == "record";
   return {keeps_case ? value.text : value.word(), value.source, SettingKind::text};
 }
 

@@ -6,13 +6,12 @@
 #include <lockstep/safetensors.hpp>
 
 #include "files/input_file.hpp"
+#include "states/safetensors_header.hpp"
 #include "states/tensor_file.hpp"
 
 namespace lockstep {
 namespace detail {
 namespace {
-
-constexpr std::uint64_t kMostHeaderBytes = 100'000'000;
 
 // A type of the format. One that no tensor has is widened to one that holds each of its values.
 struct Stored {
@@ -68,6 +67,10 @@ constexpr std::array<Stored, 15> kStored{{
     {"F8_E4M3", 1, Type::f16, widen_e4m3},
 }};
 
+std::string in_quotes(const std::string& text) {
+  return Json(text.substr(0, 200)).dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
 struct Entry {
   std::string name;
   const Stored* stored;
@@ -89,21 +92,23 @@ class Reader {
       file_.fail(fmt::format(
           "its header claims {} bytes, and the limit is 100 MB. Is it a safetensors file?", size));
     if (size > file_.size() - sizeof(size)) file_.fail("it is truncated within its header");
-    std::string text(size, '\0');
+    std::string text;
+    text.reserve(size + 4);  // For parse_header.
+    text.resize(size);
     read(std::as_writable_bytes(std::span(text)));
-    Json header;
+    const std::uint64_t data_size = file_.size() - sizeof(size) - size;
+    std::vector<Entry> entries;
     try {
-      header = parse_json(text);
+      parse_header(text, [&](const HeaderFields& fields) {
+        entries.push_back(entry_of(fields, data_size));
+      });
     } catch (const std::invalid_argument& error) {
       file_.fail(fmt::format("its header is broken: {}", error.what()));
     }
-    if (!header.is_object()) file_.fail("its header is no JSON object");
-
-    const std::uint64_t data_size = file_.size() - sizeof(size) - size;
-    std::vector<Entry> entries;
-    for (const auto& [name, fields] : header.items()) {
-      if (name != "__metadata__") entries.push_back(entry_of(name, fields, data_size));
-    }
+    std::ranges::sort(entries, {}, &Entry::name);
+    if (const auto twice = std::ranges::adjacent_find(entries, {}, &Entry::name);
+        twice != entries.end())
+      fail(twice->name, "is there twice");
     std::ranges::sort(entries, {},
                       [](const Entry& entry) { return std::pair(entry.begin, entry.end); });
     std::uint64_t covered = 0;
@@ -137,7 +142,7 @@ class Reader {
 
  private:
   [[noreturn]] void fail(const std::string& name, std::string_view cause) const {
-    file_.fail(fmt::format("the tensor {} {}", Json(name).dump(), cause));
+    file_.fail(fmt::format("the tensor {} {}", in_quotes(name), cause));
   }
 
   void read(std::span<std::byte> into) {
@@ -145,36 +150,26 @@ class Reader {
     witness_(into);
   }
 
-  std::vector<std::int64_t> numbers(const std::string& name, const Json& fields,
-                                    const char* key) const {
-    const auto list = fields.find(key);
-    const auto is_size = [](const Json& item) {
-      return item.is_number_unsigned() && std::in_range<std::int64_t>(item.get<std::uint64_t>());
-    };
-    if (list == fields.end() || !list->is_array() || !std::ranges::all_of(*list, is_size))
-      fail(name, fmt::format("has no valid {}", key));
-    return *list;
-  }
-
-  Entry entry_of(const std::string& name, const Json& fields, std::uint64_t data_size) const {
-    const auto type = fields.find("dtype");
-    if (type == fields.end() || !type->is_string()) fail(name, "has no valid dtype");
-    const auto* stored = std::ranges::find(kStored, type->get<std::string>(), &Stored::name);
+  Entry entry_of(const HeaderFields& fields, std::uint64_t data_size) const {
+    const std::string& name = fields.name;
+    if (!fields.dtype) fail(name, "has no valid dtype");
+    const auto* stored = std::ranges::find(kStored, *fields.dtype, &Stored::name);
     if (stored == kStored.end())
-      fail(name, fmt::format("has the dtype {}, which no tensor can hold", type->dump()));
-    const std::vector<std::int64_t> offsets = numbers(name, fields, "data_offsets");
+      fail(name,
+           fmt::format("has the dtype {}, which no tensor can hold", in_quotes(*fields.dtype)));
+    const auto offsets = fields.data_offsets.value_or(std::vector<std::int64_t>());
     if (offsets.size() != 2 || offsets[0] > offsets[1]) fail(name, "has no valid data_offsets");
     if (std::cmp_greater(offsets[1], data_size))
       fail(name, fmt::format("lies outside the file: it ends at {}, and the data at {}", offsets[1],
                              data_size));
-    const std::vector<std::int64_t> sizes = numbers(name, fields, "shape");
+    if (!fields.shape) fail(name, "has no valid shape");
     Entry entry{name,
                 stored,
                 {},
                 static_cast<std::uint64_t>(offsets[0]),
                 static_cast<std::uint64_t>(offsets[1])};
     try {
-      entry.shape = Shape(sizes);
+      entry.shape = Shape(*fields.shape);
     } catch (const Error& error) {
       fail(name, fmt::format("is unusable: {:.200}", error.what()));
     }

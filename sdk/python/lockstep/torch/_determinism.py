@@ -27,6 +27,14 @@ def make_deterministic(device: torch.device) -> None:
         torch.cuda.set_device(device)
 
 
+def platform_of(device: torch.device) -> dict[str, str]:
+    """What decides PyTorch's bits, besides the job."""
+    platform = {"version of PyTorch": str(torch.__version__), "device": "the CPU"}
+    if device.type == "cuda":
+        return platform | {"device": torch.cuda.get_device_name(device)}
+    return platform | {"instruction set": torch.backends.cpu.get_cpu_capability()}
+
+
 def _advice_on(error: BaseException) -> str | None:
     found = re.match(r"(.*) does not have a deterministic implementation", str(error))
     if not isinstance(error, RuntimeError) or not found:

@@ -18,7 +18,13 @@ from lockstep._states import decode, encode
 from lockstep._torch_tensors import lend, share, take_back, view_like
 from lockstep.torch import _modes
 from lockstep.torch._batches import TorchBatches
-from lockstep.torch._determinism import begin_shard, explaining_kernels, make_deterministic
+from lockstep.torch._determinism import (
+    begin_shard,
+    explaining_kernels,
+    make_deterministic,
+    platform_of,
+)
+from lockstep.torch._finite import LossHistory, not_finite
 from lockstep.torch._gradients import GradientSum, GradientSums, weight_from
 from lockstep.torch._halves import HalvesCheck, Measured, measure
 from lockstep.torch._memory import ModuleMemory
@@ -42,7 +48,7 @@ class TorchModel:
 
 
 class TorchDriver(TorchBatches, SteppingDriver):
-    """C++ also calls begin_sum, add_shard, set_gradients, update and renamed."""
+    """C++ also calls the methods of its AutogradModel."""
 
     bridge = _core.AutogradBridge
 
@@ -70,6 +76,8 @@ class TorchDriver(TorchBatches, SteppingDriver):
         self._sum: GradientSum | None = None  # Until its parameters have joined _with_gradients.
         self._with_gradients: set[str] = set()  # On any shard, since the last update.
         self._gradients: list[Tensor] = []
+        self._history = LossHistory()
+        self._step = 0
 
     def adopt(self, optimizer: Any) -> _core.Optimizer:
         if isinstance(optimizer, torch.optim.Optimizer):
@@ -210,13 +218,16 @@ class TorchDriver(TorchBatches, SteppingDriver):
         losses = self._checked_losses(outputs).detach().float()
         return share(losses.expand(outputs._pass.samples).clone())
 
-    def begin_sum(self, control: _core.ControlChannel, last_shard: int) -> _core.StepEngine:
+    def begin_sum(
+        self, control: _core.ControlChannel, step: int, last_shard: int, record: _core.Record | None
+    ) -> _core.StepEngine:
+        self._step = step
         owned = {name for stepper in self.steppers for name in stepper.names()}
         everything = self.memory.parameters.items()
         self._sum = self._sums.of(
             control, {n: x for n, x in everything if n in owned and x.requires_grad}
         )
-        self._sum.begin(last_shard)
+        self._sum.begin(last_shard, record)
         return self._sum.engine
 
     def add_shard(self, outputs: Outputs, factor: float) -> None:
@@ -228,9 +239,19 @@ class TorchDriver(TorchBatches, SteppingDriver):
         reseed(current.random.derive("backward"))
         self._drop_gradients()
         with self.memory.buffers.replaced_by(left):  # A checkpointed block runs again.
-            self._sum.add_shard(current.shard, outputs.losses, current.samples, weight, factor)
+            loss = self._sum.add_shard(
+                current.shard, outputs.losses, current.samples, weight, factor
+            )
+        self._history.note(self._step, current.shard, loss)
         self.memory.buffers.recycle(copies)
         self._drop_gradients()
+
+    def first_loss_not_finite(self) -> tuple[int, int] | None:
+        return self._history.first_not_finite()
+
+    def not_finite(self, some: dict[str, Tensor]) -> list[str]:
+        self._wait_for_lockstep()
+        return not_finite({n: x for n, x in self.memory.parameters.items() if n in some})
 
     def _drop_gradients(self) -> None:
         for parameter in self.memory.parameters.values():
@@ -299,12 +320,14 @@ class TorchDriver(TorchBatches, SteppingDriver):
                 "extra": {key: state[key] for key in state if key.endswith("_extra_state")},
                 "freezing": self._freezing.changes() if self._freezing else {},
                 "have_gradients": sorted(self._with_gradients),
+                "platform": platform_of(self.device),
                 "transient": {n: self.memory.buffers.originals[n] for n in self.memory.transient},
             }
         )
 
     def load(self, saved: object) -> None:
         state, rename = decode(saved), self._rename
+        _core.compare_platforms(platform_of(self.device), state.get("platform"))
         _core.env.wait()
         for key, value in state["extra"].items():
             self.model.get_submodule(rename(key.rpartition(".")[0])).set_extra_state(value)

@@ -16,6 +16,7 @@ from lockstep._torch_tensors import (
     SHARED_TYPES,
     as_real,
     copy_all,
+    digest,
     is_on_host,
     lend,
     take_back,
@@ -76,6 +77,7 @@ class GradientSum:
         self._partials: dict[int, tuple[list[_Bucket], torch.Tensor]] = {}
         self._scratch: list[_Bucket] = []
         self._last_shard = -1
+        self._record: _core.Record | None = None
 
         # A re-entrant checkpoint has a backward pass of its own, so a parameter's gradient can
         # come in several parts. Buckets are filled early only after a pass that had none.
@@ -84,7 +86,7 @@ class GradientSum:
         # Of the backward pass that is running.
         self._task: int | None = None
         self._awaited: list[int] = []  # By bucket: its parameters to come, or -1 once it is filled.
-        self._partial = self._sent = 0
+        self._shard = self._partial = self._sent = 0
         self._adds = self._sends = False
         self._ratio: Weight | None = None
 
@@ -95,16 +97,19 @@ class GradientSum:
         ]
         weakref.finalize(self, _remove, handles)
 
-    def begin(self, last_shard: int) -> None:
+    def begin(self, last_shard: int, record: _core.Record | None) -> None:
         """Buckets set off during the backward pass of `last_shard`, if there is one."""
         self.engine.begin()
+        self._record = record
         self._last_shard = last_shard if _core.world.size > 1 else -1
 
     def add_shard(
         self, shard: int, losses: torch.Tensor, samples: int, weight: Weight | None, factor: float
-    ) -> None:
-        """Adds the gradient of factor · weight · mean(losses). Each `grad` must be None, and is
-        left so. The weight is applied afterwards, in f32, so that it can overflow no f16."""
+    ) -> torch.Tensor:
+        """Adds the gradient of factor · weight · mean(losses), and returns that without the factor.
+        Each `grad` must be None, and is left so. The weight is applied afterwards, in f32, so that
+        it can overflow no f16."""
+        self._shard = shard
         self._partial, self._adds = self.engine.open(shard)
         shared = self.engine.buckets(self._partial)
         lend(shared)
@@ -136,6 +141,7 @@ class GradientSum:
                 )
         self._is_early = not self._is_reentrant
         take_back(shared[self._sent :])
+        return own[0]
 
     def give_result(self) -> torch.Tensor:
         """Adds the finished sum to each `grad`, and returns a copy of its totals."""
@@ -200,6 +206,9 @@ class GradientSum:
             elif not adds_directly:
                 place.fill_(-0.0)
         self.engine.note_gradients(present)
+        if self._record:
+            for index, gradient in zip(present, gradients, strict=True):
+                self._record.note_gradient(self._shard, self.names[index], digest(gradient))
         if adds_directly:
             if views:
                 torch._foreach_add_(views, gradients)

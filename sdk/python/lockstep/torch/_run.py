@@ -14,16 +14,19 @@ from typing import Any, Literal
 import torch
 
 from lockstep import _core
+from lockstep._agreement import digest_of
 from lockstep._callbacks import progress_style
 from lockstep._core import Checkpoints, Error, Mode
 from lockstep._data import DataLoader, Feed, Reader
 from lockstep._errors import wrong_setting
 from lockstep._seeding import generators_preserved, reseed, stream_for
 from lockstep._states import decode, encode
-from lockstep.torch._determinism import explain_kernels_at_exit, make_deterministic
+from lockstep._torch_tensors import digest
+from lockstep.torch._determinism import explain_kernels_at_exit, make_deterministic, platform_of
 from lockstep.torch._evaluation import EvaluationLoop
+from lockstep.torch._finite import not_finite
 from lockstep.torch._loader import TorchReader
-from lockstep.torch._prepared import Prepared
+from lockstep.torch._prepared import Prepared, Tensors
 from lockstep.torch._step import Context, Shard, Step
 
 
@@ -83,7 +86,12 @@ class Run:
         self._cursor = _Cursor()
         self.start_epoch, self._has_skipped = 0, False
         self._loop: Callable[[], Generator[Step, None, None] | None] = lambda: None
-        self._store = None if saving is None else _core.CheckpointStore(context.control, saving)
+        self._store = None
+        if saving is not None:
+            self._store = _core.CheckpointStore(saving._folder, saving._values["keep_last"], 0)
+
+        # An infinity that is there from the start is meant, as in a mask.
+        self._never_finite = set(not_finite(prepared.parameters()) if self._store else ())
 
         # The rest of it waits until the program has come as far, in case that does something
         # between two calls of steps().
@@ -92,13 +100,14 @@ class Run:
             prepared.take_rank_zeros_tensors()
             return
         with _resuming_from(self._newest[0]):
-            saved = self._newest[1]
+            saved = self._newest[3]
             if "prepared" not in saved:
                 raise wrong_setting("no loop of prepare has saved it. Use another folder.")
             _core.take_over_settings(
                 context.control, self._settings(), saved["job"], int(saved["seed"])
             )
             prepared.check_kinds(saved["prepared"])
+            _core.compare_platforms(platform_of(context.batches.device), saved.get("platform"))
             prepared.load_modules(saved["prepared"])
             self.start_epoch = _Cursor(**decode(saved["cursor"])).latest_epoch
 
@@ -117,7 +126,7 @@ class Run:
             earlier.close()
         self._prepared.note_start()
         if self._newest is not None:
-            path, saved = self._newest
+            path, _, _, saved = self._newest
             cursor = _Cursor(**decode(saved["cursor"]))
             if cursor.is_beyond(epochs, most):
                 _log(f"no steps to do: {path} is beyond the end that was asked for")
@@ -161,6 +170,7 @@ class Run:
     def _check_agreement(self) -> None:
         tensors = [f"{list(x.shape)} {x.dtype}" for x in self._prepared.parameters().values()]
         own = self._settings() | self._periods | {"seed": str(_core.env.seed)}
+        own |= {"whether there is a record": self._context.record is not None}
         own |= {"the number of parameters": len(tensors)}
         own |= {f"parameter {place}": look for place, look in enumerate(tensors)}
         everyone = [decode(each) for each in _core.gather(encode(own))]
@@ -232,6 +242,9 @@ class Run:
                             self._count_in(step, time.monotonic() - began)
                         raise
                     stops = step._end()
+                    if record := self._context.record:
+                        _note_weights(record, self._prepared.trained(self._prepared.parameters()))
+                        record.end_step(step.number)
                     self._count_in(step, time.monotonic() - began)
                     began = time.monotonic()
                     if display:
@@ -243,6 +256,13 @@ class Run:
         cursor = self._cursor
         is_last = cursor.steps_in_epoch + 1 == cursor.steps_per_epoch
         held = [Shard(*each) for each in shards]
+        if record := self._context.record:
+            if not record.has_started:
+                _note_weights(record, self._prepared.parameters())
+                record.start(cursor.steps)
+            record.begin_step()
+            for shard in held:
+                record.note_data(shard.number, digest_of(shard.batch))
         return Step(self._context, cursor.steps, cursor.epochs, is_last, samples, held)
 
     def _count_in(self, step: Step, seconds: float) -> None:
@@ -273,12 +293,16 @@ class Run:
             self._prepared.check_same_on_all_ranks()
         if self._store is None:
             return
+        self._store.is_saving()  # It raises if a write has failed.
         steps, epochs = self._periods["every_steps"], self._periods["every_epochs"]
         is_due = steps > 0 and cursor.steps % steps == 0
         is_due |= step.ends_epoch and epochs > 0 and cursor.epochs % epochs == 0
-        if (is_due or stops or is_over) and _core.world.rank == 0:
-            self._save(self._store)
+        if is_due or stops or is_over:
+            self._check_finite()
+            if _core.world.rank == 0:
+                self._save(self._store)
         if stops or is_over:
+            self._store.wait()
             self._context.control.poll([0])  # No rank may end the job while rank 0 is saving.
         if stops and not is_over:
             message = (
@@ -287,17 +311,25 @@ class Run:
             _log(message)  # Python prints nothing for a SystemExit.
             _core.throw_stopped(message)
 
+    def _check_finite(self) -> None:
+        context, prepared = self._context, self._prepared
+        found = not_finite(prepared.trained(prepared.parameters()))
+        name = next((each for each in found if each not in self._never_finite), "")
+        if context.control.poll([int(bool(name))])[0]:
+            _core.refuse_to_save(self._cursor.steps, name, context.history.first_not_finite())
+
     def _save(self, store: _core.CheckpointStore) -> None:
         self._prepared.report_missing_schedulers()
         state = {
             "cursor": encode(vars(self._cursor)),
             "dataset": self._feed.reader.save(),
             "job": self._settings(),
+            "platform": platform_of(self._context.batches.device),
             "prepared": self._prepared.save(),
             "sampler": self._feed.order.save(),
             "seed": str(_core.env.seed),
         }
-        store.save(self._cursor.steps, state)
+        store.save(self._cursor.steps, state, None, waits=False)
 
     @contextmanager
     def _heeding_signals(self) -> Iterator[None]:
@@ -307,7 +339,10 @@ class Run:
         signals = _core.StopSignals()
         self._context.wants_to_stop = lambda: signals.latest() != 0
         try:
-            yield
+            try:
+                yield
+            finally:
+                self._store.wait()  # After a break or an exception.
             late = signals.latest()
         finally:
             signals.close()
@@ -318,6 +353,12 @@ class Run:
 def _log(message: str) -> None:
     if _core.world.rank == 0:
         _core.log(message)
+
+
+def _note_weights(record: _core.Record, parameters: Tensors) -> None:
+    if _core.world.rank == 0:
+        for name, parameter in parameters.items():
+            record.note_weight(name, digest(parameter))
 
 
 def _periods_of(saving: Checkpoints | None) -> dict[str, int]:

@@ -13,6 +13,7 @@ from lockstep._torch_tensors import is_on_host
 from lockstep.torch._batches import TorchBatches, fresh
 from lockstep.torch._buffers import Buffers
 from lockstep.torch._determinism import begin_shard
+from lockstep.torch._finite import LossHistory
 from lockstep.torch._gathering import gather_in_order
 from lockstep.torch._gradients import GradientSum, GradientSums, weight_from
 from lockstep.torch._modes import check_batch_norms
@@ -36,6 +37,8 @@ class Context:
         self.control = _core.ControlChannel()
         self.buffers = Buffers()
         self.sums = GradientSums(shards)
+        self.history = LossHistory()
+        self.record = _core.open_record(list(prepared.parameters()), shards)
         self.weight_check = MissingWeightCheck()
         self.wants_to_stop: Callable[[], bool] = lambda: False
         self.is_in_shard = False
@@ -61,7 +64,7 @@ class _Pass:
         self.sum: GradientSum = context.sums.of(
             context.control, context.prepared.trained(self._parameters)
         )
-        self.sum.begin(last_shard)
+        self.sum.begin(last_shard, context.record)
         self.divisor = self.sum.engine.divisor(samples)
         self.added: list[int] = []
         self._before = self._look()
@@ -87,14 +90,15 @@ class _Pass:
                     "comes after that loop."
                 )
 
-    def add(self, shard: Shard, losses: torch.Tensor, weight: Any) -> None:
+    def add(self, step: int, shard: Shard, losses: torch.Tensor, weight: Any) -> None:
         self.check_untouched()
         earlier = {name: x.grad for name, x in self._parameters.items() if x.grad is not None}
         for name in earlier:
             self._parameters[name].grad = None
         self.added.append(shard.number)
         try:
-            self.sum.add_shard(shard.number, losses, shard.samples, weight, 1 / self.divisor)
+            loss = self.sum.add_shard(shard.number, losses, shard.samples, weight, 1 / self.divisor)
+            self._context.history.note(step, shard.number, loss)
             self._report({n: x for n, x in self._parameters.items() if x.grad is not None})
         finally:
             for name, parameter in self._parameters.items():
@@ -183,7 +187,7 @@ class Step:
             self._context.weight_check.look_at(loss, shard.samples, self.number, self._repetitions)
         if not loss.requires_grad and weight != 0:
             raise wrong_argument("the loss depends on no parameter that requires a gradient")
-        current.add(shard, loss, weight)
+        current.add(self.number, shard, loss, weight)
 
     @property
     def loss(self) -> torch.Tensor:
@@ -249,6 +253,8 @@ class Step:
         self._finish(current, expects_sum)
         context.buffers.keep_noted()
         self._repetitions += 1
+        if context.record:
+            context.record.end_pass()
 
     def _finish(self, current: _Pass, expects_sum: bool) -> None:
         context, engine = self._context, current.sum.engine

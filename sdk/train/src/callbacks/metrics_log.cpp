@@ -2,6 +2,7 @@
 
 #include <fstream>
 
+#include <lockstep/os/blocked_signals.hpp>
 #include <lockstep/reporting.hpp>
 
 #include "callbacks/dispatcher.hpp"
@@ -83,6 +84,7 @@ class MetricsLog final : public detail::PassiveCallback {
   }
 
   void put(const std::string& line) {
+    const os::BlockedSignals blocked;
     if (!(file_ << line << std::flush))
       throw Error(ErrorCode::bad_file, fmt::format("cannot write {}: {}", path_.string(),
                                                    std::generic_category().message(errno)));

@@ -31,6 +31,34 @@ void check_fit(const Parameters& parameters, const Parameters& values) {
   }
 }
 
+// An infinity or a NaN anywhere reaches a tensor's sum.
+std::set<std::string> not_finite(const Parameters& parameters) {
+  if (parameters.empty()) return {};
+  const Tensor sums =
+      zeros(parameters.begin()->second.runtime(), {std::ssize(parameters)}, Type::f64);
+  for (std::int64_t place = 0; const auto& [name, parameter] : parameters) {
+    const bool is_wide = parameter.type() == Type::f32 || parameter.type() == Type::f64;
+    cast(sum(is_wide ? parameter : cast(parameter, Type::f32)), Type::f64, into(sums[place++]));
+  }
+  std::set<std::string> names;
+  for (auto parameter = parameters.begin(); const double total : sums.to_vector<double>()) {
+    if (!std::isfinite(total)) names.insert(parameter->first);
+    ++parameter;
+  }
+  return names;
+}
+
+Parameters widened(Parameters values, const Parameters& parameters) {
+  for (auto& [name, value] : values) {
+    const auto own = parameters.find(name);
+    const bool is_narrow = value.type() == Type::f16 || value.type() == Type::bf16;
+    if (own == parameters.end() || !is_narrow) continue;
+    if (const Type type = own->second.type(); type == Type::f32 || type == Type::f64)
+      value = cast(copy(value), type);
+  }
+  return values;
+}
+
 void check_same_on_all_ranks(const Communicator& world, const Parameters& parameters) {
   if (world.size() == 1) return;
   const Tensor own = empty(world.runtime(), {std::ssize(parameters)}, Type::f64);

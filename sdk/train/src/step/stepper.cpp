@@ -6,6 +6,7 @@
 #include <lockstep/arithmetic.hpp>
 #include <lockstep/creation.hpp>
 #include <lockstep/detail/backend.hpp>
+#include <lockstep/detail/digest.hpp>
 #include <lockstep/detail/shard_products.hpp>
 
 #include "checks.hpp"
@@ -29,7 +30,10 @@ Stepper::Stepper(std::shared_ptr<ControlChannel> control, Model& model, const Op
   std::ignore = world_.shards_held(options.shards);
   for (Optimizer& optimizer : given) optimizers.push_back(&optimizer);
   assign_parameters();
+  const auto names = std::views::keys(parameters);
+  record_ = Record::open(world_, {names.begin(), names.end()}, options.shards);
   if (autograd_ != nullptr) return;
+  if (!options.checkpoints.folder.empty()) history_.emplace(world_.runtime(), options.shards);
   std::vector<ParameterLayout> layout;  // Layers are mostly named in the order of the forward pass.
   for (const auto& [name, optimizer] : owners_ | std::views::reverse)
     layout.push_back({name, parameters.at(name).shape(), parameters.at(name).type()});
@@ -38,7 +42,7 @@ Stepper::Stepper(std::shared_ptr<ControlChannel> control, Model& model, const Op
   engine_ = &own_engine_.emplace(
       control_, std::move(layout),
       StepEngine::Options{.shards = options.shards, .adds_subtrees = batches_shards()});
-  if (!keeps_arithmetic(world_.runtime())) batched_.reset();
+  if (!keeps_arithmetic(world_.runtime()) || record_) batched_.reset();
 }
 
 void Stepper::assign_parameters() {
@@ -58,16 +62,38 @@ void Stepper::assign_parameters() {
 void Stepper::begin(const GlobalBatch& batch, std::int64_t step) {
   step_ = step;
   samples_ = batch.size;
+  if (record_) record_batch(batch);
   if (autograd_ != nullptr) {
     engine_ = nullptr;  // The model may drop it.
-    engine_ =
-        &autograd_->begin_sum(control_, batch.shards.empty() ? -1 : batch.shards.back().number);
+    engine_ = &autograd_->begin_sum(
+        control_, step, batch.shards.empty() ? -1 : batch.shards.back().number, record_);
   } else {
     engine_->begin();
   }
   // The weight of an update is not known yet. prepare_update corrects the guess.
   if (pending_steps_ == 0)
     divisor_ = engine_->divisor(accumulate_ == 1 ? static_cast<double>(samples_) : nominal_weight_);
+}
+
+void Stepper::record_batch(const GlobalBatch& batch) const {
+  if (!record_->has_started()) {
+    record_weights(parameters);
+    record_->start(step_);
+  }
+  record_->begin_step();
+  for (const Shard& shard : batch.shards) record_->note_data(shard.number, shard.batch);
+}
+
+void Stepper::record_weights(const Parameters& some) const {
+  if (world_.rank() != 0) return;
+  for (const auto& [name, parameter] : some)
+    record_->note_weight(name, digest_of_tensor(parameter));
+}
+
+void Stepper::record_step() const {
+  if (!record_) return;
+  record_weights(trained());
+  record_->end_step(step_);
 }
 
 Outputs Stepper::forward(const Shard& shard) const {
@@ -97,6 +123,7 @@ void Stepper::backward(const Shard& shard, const Outputs& outputs) {
   const double weight = outputs.weight.value_or(count);
   if (outputs.weight) engine_->note_weight();
   if (weight == 0) return;
+  if (history_) history_->note({shard.number, shard.number + 1}, outputs.losses);
   const int partial = engine_->open(shard.number).partial;
   const Tensor& totals = engine_->totals(partial);
   const Tensor loss = totals[0];
@@ -112,15 +139,17 @@ void Stepper::backward(const Shard& shard, const Outputs& outputs) {
     const Tensor& term = terms.of(parameter.name);
     const Tensor& place = engine_->gradient(partial, i++);
     if (place.type() != term.type()) cast(term, place.type(), into(place));
+    if (record_) record_->note_gradient(shard.number, parameter.name, digest_of_tensor(term));
   }
 }
 
 bool Stepper::forward_and_backward(std::span<const Shard> shards) {
   if (!batched_ || !batched_->takes(shards)) return false;
+  const BatchedPass& pass = *batched_;
   while (!shards.empty()) {
-    const auto together = shards.first(batched_->most_at_once(shards));
+    const auto together = shards.first(pass.most_at_once(shards));
     shards = shards.subspan(together.size());
-    const BatchedPass::Result result = batched_->run(together, step_, scaler.scale() / divisor_);
+    const BatchedPass::Result result = pass.run(together, step_, scaler.scale() / divisor_);
     const TracedPhase phase(world_.runtime(), "backward");
     // The larger shards come first, so there are few runs of equal ones.
     std::int64_t row = 0;
@@ -145,7 +174,9 @@ void Stepper::add_subtree(const BatchedPass::Result& result, std::span<const Sha
   const std::int64_t count = std::ssize(shards);
   const std::int64_t rows = count * std::ssize(shards.front().samples.indices);
   const auto own = [&](const Tensor& all) { return all.slice(first_row, first_row + rows); };
-  const int partial = engine_->open(Range{shards.front().number, shards.back().number + 1}).partial;
+  const Range subtree{shards.front().number, shards.back().number + 1};
+  if (history_) history_->note(subtree, own(result.losses));
+  const int partial = engine_->open(subtree).partial;
   const Tensor& totals = engine_->totals(partial);
   sum_by_shard(own(result.losses), count, totals[0]);
   fill(totals[1], rows);
@@ -165,6 +196,7 @@ bool Stepper::is_built_in() const {
 
 Requests Stepper::sum(const Requests& own) {
   const TracedPhase phase(world_.runtime(), "sum");
+  if (history_) history_->end_step(step_);
   const Requests all = engine_->finish(own);
   gradients.clear();
   for (std::size_t i = 0; const ParameterLayout& parameter : engine_->parameters())
@@ -230,6 +262,15 @@ void Stepper::drop_gradients() {
 
 void Stepper::wait() const {
   for (const auto& [name, gradient] : gradients) gradient.wait();
+}
+
+std::optional<StepAndShard> Stepper::first_loss_not_finite() const {
+  if (autograd_ != nullptr) return autograd_->first_loss_not_finite();
+  return history_ ? history_->first_not_finite() : std::nullopt;
+}
+
+std::set<std::string> Stepper::not_finite(const Parameters& some) const {
+  return autograd_ != nullptr ? autograd_->not_finite(some) : detail::not_finite(some);
 }
 
 Parameters Stepper::trained() const {

@@ -7,6 +7,7 @@
 #include <lockstep/trainer.hpp>
 
 #include "models/batched_pass.hpp"
+#include "step/loss_history.hpp"
 
 namespace lockstep::detail {
 
@@ -46,6 +47,15 @@ class Stepper {
   // Throws what has gone wrong in computing the gradients.
   void wait() const;
 
+  // Of this rank's shards, in a job with checkpoints. It waits.
+  [[nodiscard]] std::optional<StepAndShard> first_loss_not_finite() const;
+
+  // The names of those among some of the parameters. It waits.
+  [[nodiscard]] std::set<std::string> not_finite(const Parameters& some) const;
+
+  // All ranks call this together, at the end of a step.
+  void record_step() const;
+
   // Those that the latest step has trained.
   [[nodiscard]] Parameters trained() const;
 
@@ -62,6 +72,8 @@ class Stepper {
 
  private:
   void assign_parameters();
+  void record_batch(const GlobalBatch& batch) const;
+  void record_weights(const Parameters& some) const;
   [[nodiscard]] Gradients& terms_in(int partial);
   void add_subtree(const BatchedPass::Result& result, std::span<const Shard> shards,
                    std::int64_t first_row);
@@ -77,6 +89,8 @@ class Stepper {
   const int shards_;
   std::map<std::string, Optimizer*> owners_;
   std::optional<BatchedPass> batched_;
+  std::optional<LossHistory> history_;
+  std::shared_ptr<Record> record_;  // Or null.
 
   std::optional<StepEngine> own_engine_;  // Unless the model brings one.
   StepEngine* engine_ = nullptr;

@@ -7,6 +7,7 @@
 #include <lockstep/detail/resuming.hpp>
 
 #include "checks.hpp"
+#include "models/parameter_sets.hpp"
 #include "trainer/training.hpp"
 
 namespace lockstep::detail {
@@ -54,6 +55,13 @@ Tensor totals_in(const State& cursor) {
                                                              : cursor.at("samples").as<double>()});
 }
 
+State platform_of(const Runtime& runtime) {
+  return {{"arithmetic", keeps_arithmetic(runtime)
+                             ? "the standard one"
+                             : fmt::format("that of {} on {}", runtime.settings().backend,
+                                           runtime.device().name)}};
+}
+
 std::string describe(const Monitor& monitor) {
   return (monitor.better == Better::lower ? "lower " : "higher ") + monitor.metric;
 }
@@ -80,6 +88,42 @@ void take_saved_seed(const Communicator& world, const State& saved) {
     runtime.log(
         LogLevel::info,
         fmt::format("taking the checkpoint's seed, {}, in place of the one that was drawn", seed));
+}
+
+void compare_platforms(const Communicator& world, const State& own, const State& saved) {
+  for (const auto& [name, now] : own.as<State::Map>()) {
+    const State* then = saved.find(name);
+    if (world.rank() != 0 || then == nullptr || then->json() == now.json()) continue;
+    world.runtime().log(
+        LogLevel::warning,
+        fmt::format("the {} is {}, but was {}. The bits may differ from those of an unbroken job.",
+                    name, now.as<std::string>(), then->as<std::string>()));
+  }
+}
+
+void refuse_to_save(const Communicator& world, std::int64_t steps, const std::string& parameter,
+                    const std::optional<StepAndShard>& first_loss) {
+  State own{{"parameter", parameter}};
+  if (first_loss) own["loss"] = {{"step", first_loss->first}, {"shard", first_loss->second}};
+  std::string name;
+  std::set<StepAndShard> losses;
+  for (const State& each : gather_states(world, own)) {
+    if (name.empty()) name = each.at("parameter").as<std::string>();
+    if (const State* loss = each.find("loss"))
+      losses.emplace(loss->at("step").as<std::int64_t>(), loss->at("shard").as<int>());
+  }
+  const std::string origin =
+      losses.empty()
+          ? fmt::format("Every loss was finite, so look at the gradients and the update of step {}",
+                        steps - 1)
+          : fmt::format(
+                "The first loss that was not finite is that of step {}, shard {}, counted from 0. "
+                "Look at its data, and at the update before it",
+                losses.begin()->first, losses.begin()->second);
+  throw Error(ErrorCode::failed,
+              fmt::format("\"{}\" has a NaN or an infinity after {} steps, so no checkpoint is "
+                          "saved, and the earlier ones stay. {}.",
+                          name, steps, origin));
 }
 
 bool Training::resume() {
@@ -131,6 +175,7 @@ void Training::check_same_job(const State& saved) const {
 State Training::snapshot() {
   State saved = stepper.save();
   saved["job"] = identity_of(*this);
+  saved["platform"] = platform_of(world.runtime());
   saved["model_state"] = model.save();
   saved["random"] = world.runtime().random().position().counter;
   for (const auto& [name, counter] : kCounters) saved["counters"][name] = state.*counter;
@@ -171,6 +216,8 @@ void Training::reopen_epoch() { plan_again(state.epochs, options.max_steps - sta
 
 void Training::restore(const State& saved) {
   check_same_job(saved);
+  if (const State* platform = saved.find("platform"))
+    compare_platforms(world, platform_of(world.runtime()), *platform);
   stepper.load(saved);
   model.load(saved.at("model_state"));
 
@@ -234,9 +281,17 @@ std::optional<double> Training::rank_score() {
   return score;
 }
 
+std::string Training::diverged_parameter() const {
+  for (const std::string& name : stepper.not_finite(stepper.trained())) {
+    if (!never_finite_.contains(name)) return name;
+  }
+  return "";
+}
+
 void Training::checkpoint_if_due(bool has_evaluated) {
   if (!store_) return;
   CheckpointStore& store = *store_;
+  std::ignore = store.is_saving();  // It throws if a write has failed.
   const CheckpointOptions& saving = options.checkpoints;
   const std::optional<double> score = has_evaluated ? rank_score() : std::nullopt;
   const auto divides = [](std::int64_t period, std::int64_t count) {
@@ -249,10 +304,12 @@ void Training::checkpoint_if_due(bool has_evaluated) {
     return;
   }
   const TracedPhase phase(world.runtime(), "checkpoint");
+  if (const std::string name = diverged_parameter(); control->poll({!name.empty()})[0] != 0)
+    refuse_to_save(world, state.steps, name, stepper.first_loss_not_finite());
   dispatcher.emit(TrainEvent::save_checkpoint);
   is_checkpoint_requested = false;
   fallback_.reset();
-  store.save(state.steps, snapshot(), score);
+  store.async_save(state.steps, snapshot(), score);
 }
 
 void Training::keep_fallback() {
@@ -265,7 +322,7 @@ void Training::save_after_failure() {
   if (!store_ || !options.checkpoints.on_exception) return;
   std::vector<std::uint64_t> versions;
   if (fallback_) add_versions(*fallback_, versions);
-  if (!fallback_ || versions != fallback_versions_) {
+  if (!fallback_ || versions != fallback_versions_ || !diverged_parameter().empty()) {
     if (world.rank() == 0)
       world.runtime().log(LogLevel::info,
                           "there is no whole step to save beyond the newest checkpoint");

@@ -149,7 +149,8 @@ void Trainer::load_model(const std::filesystem::path& path) {
 }
 
 void Trainer::load_model(const Parameters& values) {
-  assign(training_->stepper.parameters, training_->stepper.renamed(values));
+  const detail::Stepper& stepper = training_->stepper;
+  assign(stepper.parameters, detail::widened(stepper.renamed(values), stepper.parameters));
   training_->dispatcher.emit(TrainEvent::load_model);
 }
 

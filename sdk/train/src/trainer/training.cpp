@@ -45,9 +45,12 @@ void Training::fit() {
     prepare();
     check_sanity();
     dispatcher.emit(train_begin);
+    if (store_) never_finite_ = stepper.not_finite(stepper.parameters);
     run_stages();
-    if (store_)
+    if (store_) {
+      store_->wait();
       world.barrier();  // No rank may end the job, or claim success, while rank 0 is saving.
+    }
     state.outcome = is_suspended_ ? TrainOutcome::suspended : TrainOutcome::finished;
     dispatcher.emit_to_all(train_end);
   } catch (...) {
@@ -82,6 +85,7 @@ void Training::prepare() {
                    {"the number of evaluators", options.validation.size()},
                    {"the number of parameters", stepper.parameters.size()},
                    {"whether there are checkpoints", !saving.folder.empty()},
+                   {"whether there is a record", !world.runtime().settings().record.empty()},
                    {"every_steps", saving.every_steps},
                    {"every_epochs", saving.every_epochs},
                    {"keep_best", saving.keep_best},
@@ -201,6 +205,7 @@ bool Training::take_step() {
   model.end_step();
   add(cursor_.epoch_totals, totals, into(cursor_.epoch_totals));
   Recorder::flush();
+  stepper.record_step();
   ++state.steps;
   ++state.steps_in_epoch;
   state.samples += batch->size;
@@ -334,6 +339,7 @@ void Training::handle_failure() noexcept {
                                                as_error(std::current_exception()).what()));
     }
   };
+  if (store_) attempt("the latest save has failed too", [&] { store_->wait(); });
   attempt("cannot save a checkpoint after the failure", [&] { save_after_failure(); });
   // The peers may be waiting for this rank, and a listener's collective could never be matched.
   if (world.size() > 1) control->abort(as_error(error).what());

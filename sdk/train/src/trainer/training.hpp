@@ -7,6 +7,7 @@
 #include <atomic>
 #include <chrono>
 #include <deque>
+#include <set>
 
 #include <lockstep/checkpoints.hpp>
 #include <lockstep/detail/recorder.hpp>
@@ -84,6 +85,7 @@ class Training {
   [[nodiscard]] State snapshot();
   [[nodiscard]] std::optional<double>
   rank_score();  // The latest evaluation's, if it is among the best.
+  [[nodiscard]] std::string diverged_parameter() const;  // Or "".
   void checkpoint_if_due(bool has_evaluated);
   void keep_fallback();
   void save_after_failure();
@@ -101,7 +103,8 @@ class Training {
   bool is_closing_ = false;  // An epoch is being ended early, which no checkpoint may record.
 
   std::optional<CheckpointStore> store_;
-  std::vector<double> best_scores_;  // Falling.
+  std::set<std::string> never_finite_;  // Parameters that had an infinity at the start, as a mask.
+  std::vector<double> best_scores_;     // Falling.
 
   // For on_exception: the latest whole state that is not saved yet. It shares the job's tensors, so
   // it is of use only while their versions are the same.

@@ -18,13 +18,14 @@ class BlockedSignals {
   BlockedSignals(const BlockedSignals&) = delete;
   BlockedSignals& operator=(const BlockedSignals&) = delete;
 
-  // It drops a SIGPIPE that a write has caused meanwhile.
+  // It drops a SIGPIPE or SIGXFSZ that a write has caused meanwhile, whose error says as much.
   ~BlockedSignals() {
-    sigset_t pipe{};
-    sigemptyset(&pipe);
-    sigaddset(&pipe, SIGPIPE);
+    sigset_t dropped{};
+    sigemptyset(&dropped);
+    sigaddset(&dropped, SIGPIPE);
+    sigaddset(&dropped, SIGXFSZ);
     const timespec at_once{};
-    sigtimedwait(&pipe, nullptr, &at_once);
+    sigtimedwait(&dropped, nullptr, &at_once);
     pthread_sigmask(SIG_SETMASK, &before_, nullptr);
   }
 

@@ -1,6 +1,10 @@
 // A model whose gradients and optimisers are another library's. It may change at any time.
 #pragma once
 
+#include <set>
+
+#include <lockstep/detail/record.hpp>
+#include <lockstep/detail/resuming.hpp>
 #include <lockstep/detail/step_engine.hpp>
 #include <lockstep/model.hpp>
 
@@ -10,8 +14,10 @@ namespace lockstep::detail {
 class AutogradModel : public Model {
  public:
   // Begins a sum of the parameters that are trained now. `last_shard` is this rank's, or -1.
+  // Each shard's gradients go into the record, if there is one.
   [[nodiscard]] virtual StepEngine& begin_sum(const std::shared_ptr<ControlChannel>& control,
-                                              int last_shard) = 0;
+                                              std::int64_t step, int last_shard,
+                                              const std::shared_ptr<Record>& record) = 0;
 
   // Adds the gradient of `factor` times the shard's weight times its loss to that sum.
   virtual void add_shard(const Outputs& outputs, double factor) = 0;
@@ -19,6 +25,12 @@ class AutogradModel : public Model {
   // The optimisers get these, until an empty set takes them away again.
   virtual void set_gradients(const Parameters& gradients) = 0;
   virtual void update() = 0;
+
+  // Of the losses that add_shard has had.
+  [[nodiscard]] virtual std::optional<StepAndShard> first_loss_not_finite() const = 0;
+
+  // Their names. Lockstep cannot compute with those that are not aligned.
+  [[nodiscard]] virtual std::set<std::string> not_finite(const Parameters& some) const = 0;
 
   // Saved parameters under this model's names, which its library's wrappers change.
   [[nodiscard]] virtual Parameters renamed(const Parameters& saved) const = 0;

@@ -1,0 +1,48 @@
+#include "states/host_copy.hpp"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+
+#include <lockstep/os/memory.hpp>
+
+namespace lockstep::detail {
+
+std::optional<HostTensors> HostCopy::of(const NamedTensors& tensors) {
+  std::size_t total = 0;
+  for (const auto& [name, tensor] : tensors) total += tensor.buffer().size();
+  if (!reserve(total)) return std::nullopt;
+
+  constexpr std::size_t kMostAtOnce = std::size_t{64} << 20U;  // Bounds a device's pinned memory.
+  HostTensors copies;
+  std::span<std::byte> rest = memory_;
+  for (const auto& [name, tensor] : tensors) {
+    const Buffer& buffer = tensor.buffer();
+    for (std::size_t done = 0; done < buffer.size(); done += kMostAtOnce) {
+      const std::size_t size = std::min(kMostAtOnce, buffer.size() - done);
+      tensor.runtime().read(rest.subspan(done, size), buffer.slice(done, size));
+    }
+    copies.emplace(name, HostTensor{tensor.type(), tensor.shape(), rest.first(buffer.size())});
+    rest = rest.subspan(buffer.size());
+  }
+  return copies;
+}
+
+bool HostCopy::reserve(std::size_t size) {
+  if (size <= memory_.size()) return true;
+  release();
+  if (size > os::available_memory() / 2) return false;
+  void* address = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (address == MAP_FAILED) return false;
+  madvise(address, size, MADV_HUGEPAGE);
+  madvise(address, size, MADV_WIPEONFORK);  // A loader's worker would hold on to the old pages.
+  memory_ = {static_cast<std::byte*>(address), size};
+  return true;
+}
+
+void HostCopy::release() {
+  if (!memory_.empty()) munmap(memory_.data(), memory_.size());
+  memory_ = {};
+}
+
+}  // namespace lockstep::detail
