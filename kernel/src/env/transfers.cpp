@@ -48,15 +48,16 @@ void check_sides(const Runtime& runtime, std::string_view name, const Buffer& bu
 
 // The host's copy is several times slower than a device's link, so the workers share it.
 void copy_on_host(const Runtime& runtime, std::byte* to, std::span<const std::byte> from) {
-  constexpr std::size_t kPiece = std::size_t{1} << 20U;
+  // The C library writes past the cache, which is faster, only in a copy that is large.
+  const std::size_t size = std::max(std::size_t{1} << 20U, from.size() / runtime.threads() + 1);
   auto piece = [&](std::uint64_t index) {
-    const auto rest = from.subspan(index * kPiece);
-    std::copy_n(rest.data(), std::min(kPiece, rest.size()), to + index * kPiece);
+    const auto rest = from.subspan(index * size);
+    std::copy_n(rest.data(), std::min(size, rest.size()), to + index * size);
   };
   const auto run = [](void* self, std::uint64_t index) {
     (*static_cast<decltype(piece)*>(self))(index);
   };
-  Internals::core(runtime).pool.loops.run((from.size() + kPiece - 1) / kPiece, run, &piece);
+  Internals::core(runtime).pool.loops.run((from.size() + size - 1) / size, run, &piece);
 }
 
 }  // namespace

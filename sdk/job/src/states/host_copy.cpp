@@ -13,13 +13,15 @@ std::optional<HostTensors> HostCopy::of(const NamedTensors& tensors) {
   for (const auto& [name, tensor] : tensors) total += tensor.buffer().size();
   if (!reserve(total)) return std::nullopt;
 
-  constexpr std::size_t kMostAtOnce = std::size_t{64} << 20U;  // Bounds a device's pinned memory.
+  constexpr std::size_t kMostPinned = std::size_t{64} << 20U;
   HostTensors copies;
   std::span<std::byte> rest = memory_;
   for (const auto& [name, tensor] : tensors) {
     const Buffer& buffer = tensor.buffer();
-    for (std::size_t done = 0; done < buffer.size(); done += kMostAtOnce) {
-      const std::size_t size = std::min(kMostAtOnce, buffer.size() - done);
+    const bool is_visible = (tensor.runtime().device().flags & LKS_DEVICE_HOST_ADDRESSABLE) != 0;
+    const std::size_t most = is_visible ? buffer.size() : kMostPinned;
+    for (std::size_t done = 0; done < buffer.size(); done += most) {
+      const std::size_t size = std::min(most, buffer.size() - done);
       tensor.runtime().read(rest.subspan(done, size), buffer.slice(done, size));
     }
     copies.emplace(name, HostTensor{tensor.type(), tensor.shape(), rest.first(buffer.size())});
