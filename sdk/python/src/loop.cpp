@@ -59,7 +59,9 @@ void bind_resuming(nb::module_& module) {
   module.def(
       "compare_platforms",
       [](nb::handle own, nb::handle saved) {
-        detail::compare_platforms(world(), state_of(own), state_of(saved));
+        const State now = state_of(own);
+        const State then = state_of(saved);
+        unlocked([&] { detail::compare_platforms(world(), now, then); });
       },
       "own"_a, "saved"_a.none());
   module.def(

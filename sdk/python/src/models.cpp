@@ -98,10 +98,9 @@ class AutogradBridge final : public Bridge<detail::AutogradModel> {
         call_method(model_, "first_loss_not_finite"));
   }
 
-  [[nodiscard]] std::set<std::string> not_finite(const Parameters& some) const override {
+  [[nodiscard]] std::map<std::string, bool> not_finite(const Parameters& some) const override {
     const Locked gil;
-    const auto names = nb::cast<std::vector<std::string>>(call_method(model_, "not_finite", some));
-    return {names.begin(), names.end()};
+    return nb::cast<std::map<std::string, bool>>(call_method(model_, "not_finite", some));
   }
 
   [[nodiscard]] Parameters renamed(const Parameters& saved) const override {

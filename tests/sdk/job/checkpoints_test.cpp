@@ -203,7 +203,8 @@ TEST_F(Checkpoints, AreFoundOrRefusedWhateverPathIsGiven) {
     fs::copy("c/000003-step-3", "best");
     for (const char* same : {"c/", "./c/.", "~/c", "../a b/c"}) {
       CheckpointStore store(join(env), same);
-      EXPECT_EQ(latest_step(store), 3) << same;
+      EXPECT_TRUE(fs::exists(store.load_latest().value_or(Checkpoint()).path)) << same;
+      EXPECT_EQ(list_checkpoints(same).back().step, 3);
     }
     const std::map<std::string, std::string> causes{
         {"c/000003-step-3/", "To go on from the newest"},
@@ -284,6 +285,23 @@ TEST_F(Checkpoints, InTheBackgroundHoldTheValuesOfTheCallAndOutlastAnExit) {
   for (const CheckpointInfo& info : all)
     EXPECT_EQ(sum(load_checkpoint(env, info.path).state.as<Tensor>()).item(),
               info.step * (8 << 20));
+}
+
+TEST_F(Checkpoints, ThatFailInTheBackgroundUnseenFailTheProcess) {
+  const auto program = [&] {
+    Env env;
+    {
+      CheckpointStore store(join(env), path());
+      const rlimit limit{50'000, 50'000};
+      ASSERT_EQ(setrlimit(RLIMIT_FSIZE, &limit), 0);
+      store.async_save(1, zeros(env, {100'000}));
+    }
+    env.close();
+    std::exit(0);
+  };
+  const Outcome outcome = in_new_process(program, {{"FOLDER", path()}});
+  EXPECT_STATUS(outcome, 1);
+  EXPECT_TRUE(has_all(outcome.err, {"too large", "could not be written"}));
 }
 
 // Tensors freeze and thaw at random, and the user deletes checkpoints meanwhile.

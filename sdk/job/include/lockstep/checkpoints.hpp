@@ -51,7 +51,8 @@ class CheckpointStore {
   // does not write again what has not changed. If memory is short, it is save().
   //
   // Every call of the store but is_saving first waits for that write, as do its destructor and
-  // exit(). The first call to find that it has failed throws its error.
+  // exit(). The first call to find that it has failed throws its error. If none does, the process
+  // cannot end with 0. On other ranks than 0, these do nothing and is_saving is false.
   void async_save(std::int64_t step, const State& state, std::optional<double> score = {});
   [[nodiscard]] bool is_saving();
   void wait();

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cctype>
 #include <cinttypes>
 #include <cstdio>
 #include <optional>
@@ -31,6 +32,15 @@ std::optional<Name> parse_name(const fs::path& path) {
   return Name{number, path.filename() == checkpoint_name(number, step)};
 }
 
+// As ~user, $NAME and ${NAME} are.
+bool is_unexpanded(std::string_view name) {
+  const bool has_braces = name.starts_with("${") && name.ends_with('}');
+  if (!name.starts_with('~') && !name.starts_with('$')) return false;
+  return std::ranges::all_of(
+      has_braces ? name.substr(2, name.size() - 3) : name.substr(1),
+      [](unsigned char letter) { return std::isalnum(letter) != 0 || letter == '_'; });
+}
+
 // A neighbour of the user's folder may be anything, and unreadable too.
 bool has_checkpoints(const fs::path& folder) {
   std::error_code ignored;
@@ -56,33 +66,37 @@ FolderContents contents_of(const fs::path& folder) {
   return contents;
 }
 
-fs::path checked_folder(const fs::path& given) {
+fs::path with_home(const fs::path& given) {
+  std::error_code ignored;
+  const std::string home = os::variable("HOME");
+  if (given.empty() || *given.begin() != "~" || home.empty() || fs::exists(given, ignored))
+    return given;
+  return home + given.string().substr(1);
+}
+
+void check_folder(const fs::path& given) {
   const auto refuse = [&](std::string_view cause) {
     throw Error(ErrorCode::bad_file,
                 fmt::format("cannot use \"{}\" for checkpoints: {}", given.string(), cause));
   };
   if (given.empty()) refuse("the path is empty");
-  fs::path folder = given;
   if (!fs::exists(given)) {
     const std::string text = given.string();
     const std::string first = given.begin()->string();
-    const std::string home = os::variable("HOME");
-    if (first == "~" && !home.empty()) {
-      folder = home + text.substr(1);
-    } else if (first.starts_with('~') || first.starts_with('$')) {
+    if (is_unexpanded(first)) {
       refuse(
           fmt::format("no shell has expanded {}. If that is its name, put ./ before it.", first));
     } else if (first.ends_with(':') && text.starts_with(first + "//")) {
       refuse("it is a URL. Give a folder of a mounted file system.");
     }
-    const std::string bare = os::trimmed(folder.string());
-    if (!bare.empty() && !fs::exists(folder) && has_checkpoints(bare))
+    const std::string bare = os::trimmed(text);
+    if (!bare.empty() && has_checkpoints(bare))
       refuse(fmt::format("there are checkpoints in \"{}\", with no white space round it", bare));
   }
 
-  fs::path real = fs::weakly_canonical(fs::absolute(folder));
+  fs::path real = fs::weakly_canonical(fs::absolute(given));
   if (!real.has_filename()) real = real.parent_path();
-  if (fs::is_directory(real) && !contents_of(real).checkpoints.empty()) return folder;
+  if (fs::is_directory(real) && !contents_of(real).checkpoints.empty()) return;
   if (const fs::path one = fs::is_regular_file(real) ? real.parent_path() : real;
       is_checkpoint(one) || parse_name(one).value_or(Name()).is_exact) {
     refuse(fmt::format(
@@ -94,7 +108,6 @@ fs::path checked_folder(const fs::path& given) {
         parse_name(one).value_or(Name()).is_exact ? one.filename().string()
                                                   : checkpoint_name(1, 0)));
   }
-  return folder;
 }
 
 std::string checkpoints_near(const fs::path& folder) {

@@ -19,9 +19,12 @@ struct FolderContents {
 
 [[nodiscard]] FolderContents contents_of(const std::filesystem::path& folder);
 
-// With the home folder for a leading ~. Throws ErrorCode::bad_file for a path that would be made
+// With the home folder for a leading ~, unless the path exists as it is.
+[[nodiscard]] std::filesystem::path with_home(const std::filesystem::path& given);
+
+// Throws ErrorCode::bad_file for a path that would be made
 // anew or found empty, although the user most likely means checkpoints that exist.
-[[nodiscard]] std::filesystem::path checked_folder(const std::filesystem::path& given);
+void check_folder(const std::filesystem::path& given);
 
 // For a folder with no checkpoints: a sentence on those that lie next to it, if any.
 [[nodiscard]] std::string checkpoints_near(const std::filesystem::path& folder);

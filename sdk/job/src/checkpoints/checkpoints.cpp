@@ -37,6 +37,7 @@ auto in_folder(const fs::path& folder, const Function& function) {
 
 // Synced, so that a crash of the host cannot take the folder away with its checkpoints.
 fs::path made(const fs::path& folder) {
+  detail::check_folder(folder);
   fs::path path;
   for (const fs::path& part : fs::absolute(folder)) {
     path /= part;
@@ -51,9 +52,7 @@ fs::path made(const fs::path& folder) {
 class CheckpointStore::Folder {
  public:
   Folder(const fs::path& given, Retention retention, Runtime runtime)
-      : path(made(detail::checked_folder(given))),
-        retention_(retention),
-        runtime_(std::move(runtime)) {
+      : path(made(given)), retention_(retention), runtime_(std::move(runtime)) {
     take();
   }
 
@@ -61,11 +60,8 @@ class CheckpointStore::Folder {
   Folder& operator=(const Folder&) = delete;
 
   ~Folder() {
-    try {
-      writing.wait();
-    } catch (const std::exception& error) {
-      runtime_.log(LogLevel::error, error.what());
-    }
+    if (const std::string failure = writing.abandon(); !failure.empty())
+      runtime_.log(LogLevel::error, failure);
   }
 
   std::optional<Checkpoint> load_latest() {
@@ -217,7 +213,7 @@ class CheckpointStore::Folder {
 };
 
 CheckpointStore::CheckpointStore(Communicator world, const fs::path& folder, Retention retention)
-    : world_(std::move(world)), path_(folder) {
+    : world_(std::move(world)), path_(detail::with_home(folder)) {
   if (retention.last < 1 || retention.best < 0) {
     throw Error(
         ErrorCode::invalid_setting,
@@ -226,7 +222,7 @@ CheckpointStore::CheckpointStore(Communicator world, const fs::path& folder, Ret
   }
   std::ignore = detail::on_rank_zero(world_, [&] {
     folder_ = in_folder(
-        folder, [&] { return std::make_unique<Folder>(folder, retention, world_.runtime()); });
+        folder, [&] { return std::make_unique<Folder>(path_, retention, world_.runtime()); });
     return State();
   });
 }
@@ -270,7 +266,7 @@ void CheckpointStore::wait() {
 std::vector<CheckpointInfo> list_checkpoints(const fs::path& folder) {
   std::vector<CheckpointInfo> infos;
   for (const auto& [number, path] :
-       in_folder(folder, [&] { return contents_of(folder); }).checkpoints) {
+       in_folder(folder, [&] { return contents_of(detail::with_home(folder)); }).checkpoints) {
     try {
       infos.push_back(detail::read_checkpoint_info(path));
     } catch (const Error& error) {

@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <atomic>
+#include <cstdio>
 #include <cstdlib>
 #include <mutex>
 #include <thread>
@@ -13,26 +14,35 @@ namespace lockstep::detail {
 namespace {
 
 std::atomic<int> running_writes = 0;
+std::atomic<int> unseen_failures = 0;
 
-void wait_at_exit() {
-  static std::once_flag once;
-  std::call_once(once, [] {
-    pthread_atfork(nullptr, nullptr, [] { running_writes = 0; });
-    std::atexit([] {
-      while (running_writes > 0) std::this_thread::sleep_for(std::chrono::milliseconds(1));
-    });
-  });
+void wait_at_exit(int status, void* /*argument*/) {
+  while (running_writes > 0) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  if (status != 0 || unseen_failures == 0) return;
+  std::fputs("lockstep: a checkpoint could not be written. The store's wait() gives the cause.\n",
+             stderr);
+  std::exit(1);  // The C library goes on with the other handlers.
 }
 
 }  // namespace
 
 void BackgroundWrite::start(std::function<void()> write) {
-  wait_at_exit();
-  std::packaged_task<void()> task(std::move(write));
-  std::future<void> outcome = task.get_future();
+  static std::once_flag once;
+  std::call_once(once, [] {
+    pthread_atfork(nullptr, nullptr, [] { running_writes = unseen_failures = 0; });
+    on_exit(wait_at_exit, nullptr);
+  });
+  std::promise<void> promise;
+  std::future<void> outcome = promise.get_future();
   const os::BlockedSignals blocked;
-  std::thread([task = std::move(task)]() mutable {
-    task();
+  std::thread([write = std::move(write), promise = std::move(promise)]() mutable {
+    try {
+      write();
+      promise.set_value();
+    } catch (...) {
+      ++unseen_failures;
+      promise.set_exception(std::current_exception());
+    }
     --running_writes;
   }).detach();
   ++running_writes;  // Only now, in case there is no thread to be had.
@@ -41,13 +51,28 @@ void BackgroundWrite::start(std::function<void()> write) {
 }
 
 void BackgroundWrite::wait() {
-  if (outcome_.valid() && process_ == getpid()) outcome_.get();
+  try {
+    if (outcome_.valid() && process_ == getpid()) outcome_.get();
+  } catch (...) {
+    --unseen_failures;
+    throw;
+  }
+}
+
+std::string BackgroundWrite::abandon() {
+  try {
+    wait();
+    return "";
+  } catch (const std::exception& error) {
+    ++unseen_failures;
+    return error.what();
+  }
 }
 
 bool BackgroundWrite::is_running() {
   if (!outcome_.valid() || process_ != getpid()) return false;
   if (outcome_.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return true;
-  outcome_.get();
+  wait();
   return false;
 }
 

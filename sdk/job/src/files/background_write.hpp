@@ -5,10 +5,13 @@
 
 #include <functional>
 #include <future>
+#include <string>
 
 namespace lockstep::detail {
 
-// One at a time. exit() waits for it. In the child of a fork, there is none.
+// One at a time. exit() waits for it, and a failure that no caller has got turns its status of 0
+// into
+// 1. In the child of a fork, there is none.
 class BackgroundWrite {
  public:
   // The one before must have been waited for.
@@ -17,6 +20,9 @@ class BackgroundWrite {
   // Each throws, once, what the write has thrown.
   void wait();
   [[nodiscard]] bool is_running();
+
+  // Waits, where nothing can be thrown. Returns the message of a failure, which still counts.
+  [[nodiscard]] std::string abandon();
 
  private:
   std::future<void> outcome_;

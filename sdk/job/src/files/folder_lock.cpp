@@ -5,8 +5,8 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
+#include <array>
 #include <fstream>
-#include <iomanip>
 #include <random>
 #include <thread>
 
@@ -51,13 +51,20 @@ bool FolderLock::try_lock() {
 }
 
 bool FolderLock::is_held() const {
-  std::ifstream file(path_);
-  if (!file && errno == ENOENT) return false;
-  if (!file) refuse(std::generic_category().message(errno));
-  std::int64_t process = 0;
-  std::string token;
-  file >> process >> std::setw(64) >> token;
-  if (token == token_) return true;
+  // Opening it anew makes NFS ask its server. SMB lets only the holder of a lock read.
+  os::OwnDescriptor named;
+  named.reset(open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  if (named.get() < 0 && errno == ENOENT) return false;
+  struct stat now{};
+  struct stat own{};
+  if (named.get() < 0 || fstat(named.get(), &now) != 0)
+    refuse(std::generic_category().message(errno));
+  const bool is_own =
+      fstat(file_.get(), &own) == 0 && own.st_dev == now.st_dev && own.st_ino == now.st_ino;
+  std::array<char, 64> text{};
+  if (pread(is_own ? file_.get() : named.get(), text.data(), text.size() - 1, 0) < 0)
+    refuse(std::generic_category().message(errno));
+  if (std::string_view(text.data()).find(token_) != std::string_view::npos) return true;
   refuse(fmt::format(
       "another job{} has taken it over since this one began, so this one saves no more there. Give "
       "each job a folder of its own.",

@@ -34,6 +34,7 @@ bool HostCopy::reserve(std::size_t size) {
   if (size <= memory_.size()) return true;
   release();
   if (size > os::available_memory() / 2) return false;
+  size += size / 8;  // For a state that grows a little. Pages that are not touched cost nothing.
   void* address = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (address == MAP_FAILED) return false;
   madvise(address, size, MADV_HUGEPAGE);

@@ -249,8 +249,12 @@ class TorchDriver(TorchBatches, SteppingDriver):
     def first_loss_not_finite(self) -> tuple[int, int] | None:
         return self._history.first_not_finite()
 
-    def not_finite(self, some: dict[str, Tensor]) -> list[str]:
-        self._wait_for_lockstep()
+    def not_finite(self, some: dict[str, Tensor]) -> dict[str, bool]:
+        if self._host_waits:
+            for each in some.values():
+                each.wait()
+        else:
+            lend(list(some.values()))
         return not_finite({n: x for n, x in self.memory.parameters.items() if n in some})
 
     def _drop_gradients(self) -> None:

@@ -4,6 +4,9 @@ from collections.abc import Mapping
 
 import torch
 
+from lockstep._torch_tensors import as_real
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _SHARD_BITS = 24
 _NEVER = 2**63 - 1
 
@@ -21,11 +24,13 @@ class LossHistory:
         return None if first == _NEVER else divmod(first, 1 << _SHARD_BITS)
 
 
-def not_finite(parameters: Mapping[str, torch.Tensor]) -> list[str]:
-    """A sum needs no copy of a tensor, and an infinity or a NaN anywhere reaches it."""
-    sums = {
-        name: each.detach().sum(dtype=torch.float32 if each.element_size() < 4 else None)
-        for name, each in parameters.items()
-        if each.is_floating_point() or each.is_complex()
+def not_finite(parameters: Mapping[str, torch.Tensor]) -> dict[str, bool]:
+    """For each that is not: whether it has a NaN, or else only infinities."""
+    real = {name: as_real(each.detach()) for name, each in parameters.items()}
+    # A sum needs no copy of a tensor, and an infinity or a NaN anywhere reaches it.
+    sums = {name: each.sum() for name, each in real.items() if each.dtype in _FLOATS}
+    return {
+        name: bool(real[name].isnan().any())
+        for name, total in sums.items()
+        if not total.isfinite() and not real[name].isfinite().all()
     }
-    return [name for name, total in sums.items() if not total.isfinite()]

@@ -90,8 +90,7 @@ class Run:
         if saving is not None:
             self._store = _core.CheckpointStore(saving._folder, saving._values["keep_last"], 0)
 
-        # An infinity that is there from the start is meant, as in a mask.
-        self._never_finite = set(not_finite(prepared.parameters()) if self._store else ())
+        self._never_finite: set[str] | None = None
 
         # The rest of it waits until the program has come as far, in case that does something
         # between two calls of steps().
@@ -136,6 +135,9 @@ class Run:
                 self._restore(saved, cursor)
             self._newest, self._has_skipped = None, False
             _log(f"resuming from {path}")
+        if self._store and self._never_finite is None:
+            # An infinity that is there from the start is meant, as in a mask.
+            self._never_finite = set(not_finite(self._prepared.parameters()))
         loop = self._go(epochs, most)
         self._loop = weakref.ref(loop)
         return loop
@@ -314,7 +316,8 @@ class Run:
     def _check_finite(self) -> None:
         context, prepared = self._context, self._prepared
         found = not_finite(prepared.trained(prepared.parameters()))
-        name = next((each for each in found if each not in self._never_finite), "")
+        meant = self._never_finite or set()
+        name = next((each for each, has_nan in found.items() if has_nan or each not in meant), "")
         if context.control.poll([int(bool(name))])[0]:
             _core.refuse_to_save(self._cursor.steps, name, context.history.first_not_finite())
 
@@ -339,11 +342,15 @@ class Run:
         signals = _core.StopSignals()
         self._context.wants_to_stop = lambda: signals.latest() != 0
         try:
-            try:
-                yield
-            finally:
-                self._store.wait()  # After a break or an exception.
+            yield
             late = signals.latest()
+        except BaseException:  # A break too, after which Python would swallow an error.
+            try:
+                self._store.wait()
+            except Error as error:
+                _core.warn(f"the latest save has failed: {error}")
+                _core.fail_at_exit(1)
+            raise
         finally:
             signals.close()
         if late:  # It came too late to matter here, but must act on the rest of the program.

@@ -32,17 +32,21 @@ void check_fit(const Parameters& parameters, const Parameters& values) {
 }
 
 // An infinity or a NaN anywhere reaches a tensor's sum.
-std::set<std::string> not_finite(const Parameters& parameters) {
+std::map<std::string, bool> not_finite(const Parameters& parameters) {
   if (parameters.empty()) return {};
+  const auto wide = [](const Tensor& x) {
+    return x.type() == Type::f32 || x.type() == Type::f64 ? x : cast(x, Type::f32);
+  };
   const Tensor sums =
       zeros(parameters.begin()->second.runtime(), {std::ssize(parameters)}, Type::f64);
   for (std::int64_t place = 0; const auto& [name, parameter] : parameters) {
-    const bool is_wide = parameter.type() == Type::f32 || parameter.type() == Type::f64;
-    cast(sum(is_wide ? parameter : cast(parameter, Type::f32)), Type::f64, into(sums[place++]));
+    cast(sum(wide(parameter)), Type::f64, into(sums[place++]));
   }
-  std::set<std::string> names;
+  std::map<std::string, bool> names;
   for (auto parameter = parameters.begin(); const double total : sums.to_vector<double>()) {
-    if (!std::isfinite(total)) names.insert(parameter->first);
+    if (!std::isfinite(total))
+      names[parameter->first] =
+          std::isnan(cast(max(wide(parameter->second)), Type::f64).item<double>());
     ++parameter;
   }
   return names;

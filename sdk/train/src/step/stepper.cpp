@@ -269,7 +269,7 @@ std::optional<StepAndShard> Stepper::first_loss_not_finite() const {
   return history_ ? history_->first_not_finite() : std::nullopt;
 }
 
-std::set<std::string> Stepper::not_finite(const Parameters& some) const {
+std::map<std::string, bool> Stepper::not_finite(const Parameters& some) const {
   return autograd_ != nullptr ? autograd_->not_finite(some) : detail::not_finite(some);
 }
 

@@ -50,8 +50,8 @@ class Stepper {
   // Of this rank's shards, in a job with checkpoints. It waits.
   [[nodiscard]] std::optional<StepAndShard> first_loss_not_finite() const;
 
-  // The names of those among some of the parameters. It waits.
-  [[nodiscard]] std::set<std::string> not_finite(const Parameters& some) const;
+  // As the function in parameter_sets.hpp, for some of the parameters.
+  [[nodiscard]] std::map<std::string, bool> not_finite(const Parameters& some) const;
 
   // All ranks call this together, at the end of a step.
   void record_step() const;

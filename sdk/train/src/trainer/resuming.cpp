@@ -1,6 +1,7 @@
 // What a trainer's checkpoint holds, when it is taken, and how a job goes on from it.
 #include <algorithm>
 #include <cmath>
+#include <set>
 
 #include <lockstep/creation.hpp>
 #include <lockstep/detail/backend.hpp>
@@ -282,8 +283,8 @@ std::optional<double> Training::rank_score() {
 }
 
 std::string Training::diverged_parameter() const {
-  for (const std::string& name : stepper.not_finite(stepper.trained())) {
-    if (!never_finite_.contains(name)) return name;
+  for (const auto& [name, has_nan] : stepper.not_finite(stepper.trained())) {
+    if (has_nan || !never_finite_.contains(name)) return name;
   }
   return "";
 }
@@ -304,7 +305,7 @@ void Training::checkpoint_if_due(bool has_evaluated) {
     return;
   }
   const TracedPhase phase(world.runtime(), "checkpoint");
-  if (const std::string name = diverged_parameter(); control->poll({!name.empty()})[0] != 0)
+  if (const std::string name = diverged_parameter(); !name.empty())
     refuse_to_save(world, state.steps, name, stepper.first_loss_not_finite());
   dispatcher.emit(TrainEvent::save_checkpoint);
   is_checkpoint_requested = false;
@@ -322,7 +323,8 @@ void Training::save_after_failure() {
   if (!store_ || !options.checkpoints.on_exception) return;
   std::vector<std::uint64_t> versions;
   if (fallback_) add_versions(*fallback_, versions);
-  if (!fallback_ || versions != fallback_versions_ || !diverged_parameter().empty()) {
+  if (!fallback_ || versions != fallback_versions_ ||
+      (world.rank() == 0 && !diverged_parameter().empty())) {
     if (world.rank() == 0)
       world.runtime().log(LogLevel::info,
                           "there is no whole step to save beyond the newest checkpoint");

@@ -7,7 +7,6 @@
 #include <atomic>
 #include <chrono>
 #include <deque>
-#include <set>
 
 #include <lockstep/checkpoints.hpp>
 #include <lockstep/detail/recorder.hpp>
@@ -103,8 +102,9 @@ class Training {
   bool is_closing_ = false;  // An epoch is being ended early, which no checkpoint may record.
 
   std::optional<CheckpointStore> store_;
-  std::set<std::string> never_finite_;  // Parameters that had an infinity at the start, as a mask.
-  std::vector<double> best_scores_;     // Falling.
+  std::map<std::string, bool>
+      never_finite_;                 // Parameters that had an infinity at the start, as a mask.
+  std::vector<double> best_scores_;  // Falling.
 
   // For on_exception: the latest whole state that is not saved yet. It shares the job's tensors, so
   // it is of use only while their versions are the same.

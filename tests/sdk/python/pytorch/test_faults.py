@@ -51,6 +51,9 @@ def test_an_infinity_from_the_start_is_meant(train, tmp_path):
     x, y = points().tensors
     train(model, data.DataLoader(data.TensorDataset(x, y % 2), 8), tmp_path)
     assert list(tmp_path.glob("*step-9"))
+    x[:] = torch.nan
+    with pytest.raises(ls.Error, match="step 9, shard 0"):
+        train(model, data.DataLoader(data.TensorDataset(x, y % 2), 8), tmp_path, epochs=4)
 
 
 @both

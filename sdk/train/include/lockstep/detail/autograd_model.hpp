@@ -1,8 +1,6 @@
 // A model whose gradients and optimisers are another library's. It may change at any time.
 #pragma once
 
-#include <set>
-
 #include <lockstep/detail/record.hpp>
 #include <lockstep/detail/resuming.hpp>
 #include <lockstep/detail/step_engine.hpp>
@@ -29,8 +27,8 @@ class AutogradModel : public Model {
   // Of the losses that add_shard has had.
   [[nodiscard]] virtual std::optional<StepAndShard> first_loss_not_finite() const = 0;
 
-  // Their names. Lockstep cannot compute with those that are not aligned.
-  [[nodiscard]] virtual std::set<std::string> not_finite(const Parameters& some) const = 0;
+  // Whether each such parameter has a NaN. Lockstep cannot compute with those that are not aligned.
+  [[nodiscard]] virtual std::map<std::string, bool> not_finite(const Parameters& some) const = 0;
 
   // Saved parameters under this model's names, which its library's wrappers change.
   [[nodiscard]] virtual Parameters renamed(const Parameters& saved) const = 0;
