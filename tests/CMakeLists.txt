@@ -94,6 +94,7 @@ lockstep_tests(job
     sdk/job/processes_test.cpp
     sdk/job/safetensors_test.cpp
     sdk/job/state_test.cpp
+    sdk/job/store_test.cpp
     sdk/job/waiting_test.cpp
   LIBRARIES Lockstep::lockstep nlohmann_json::nlohmann_json ZLIB::ZLIB
   NEEDS ${launcher} lockstep-heat)
@@ -106,10 +107,12 @@ lockstep_test_again(Faults.OverGloo job Faults.*:Fork.*:*Leaving.*:Groups.*:Wait
 
 lockstep_tests(train
   SOURCES
+    sdk/train/audit_test.cpp
     sdk/train/batched_pass_test.cpp
     sdk/train/callbacks_test.cpp
     sdk/train/data_test.cpp
     sdk/train/divergence_test.cpp
+    sdk/train/healing_test.cpp
     sdk/train/layers_test.cpp
     sdk/train/record_test.cpp
     sdk/train/resume_test.cpp
@@ -135,6 +138,9 @@ lockstep_tests(tools
           tools/run_test.cpp tools/trace_test.cpp
   LIBRARIES Lockstep::lockstep nlohmann_json::nlohmann_json
   NEEDS lockstep lockstep-fashion lockstep_faulty ${flawed_plugins} ${plain_plugins})
+
+lockstep_tests(protocol SOURCES tools/healing_model_test.cpp LIBRARIES lockstep_coordinator)
+target_compile_options(protocol_tests PRIVATE -O1)  # It does spend its time in its own code.
 
 function(lockstep_has_numpy result python)
   execute_process(COMMAND ${python} -c "import numpy" RESULT_VARIABLE status OUTPUT_QUIET ERROR_QUIET)

@@ -2,6 +2,11 @@ find_package(Boost 1.74 CONFIG REQUIRED)
 find_package(CLI11 2.1 REQUIRED)
 find_package(nlohmann_json 3.10 REQUIRED)
 
+# Apart, so that a test can take it through every interleaving.
+add_library(lockstep_coordinator STATIC cli/run/coordinator.cpp)
+target_include_directories(lockstep_coordinator PUBLIC cli)
+target_link_libraries(lockstep_coordinator PUBLIC Lockstep::rendezvous nlohmann_json::nlohmann_json)
+
 lockstep_program(lockstep
   cli/bench.cpp
   cli/bench/all_reduce.cpp
@@ -41,6 +46,7 @@ lockstep_program(lockstep
   cli/run/follower.cpp
   cli/run/guard.cpp
   cli/run/hardware.cpp
+  cli/run/healer.cpp
   cli/run/hosts.cpp
   cli/run/job.cpp
   cli/run/links.cpp
@@ -52,7 +58,7 @@ lockstep_program(lockstep
 lockstep_unify(lockstep)
 target_include_directories(lockstep PRIVATE cli probe)
 target_compile_definitions(lockstep PRIVATE LOCKSTEP_VERSION="${PROJECT_VERSION}")
-target_link_libraries(lockstep PRIVATE Lockstep::job Lockstep::rendezvous lockstep_collectives
+target_link_libraries(lockstep PRIVATE Lockstep::job Lockstep::rendezvous lockstep_collectives lockstep_coordinator
   lockstep_os Boost::headers CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)
 target_compile_options(lockstep PRIVATE $<$<CONFIG:Release>:-O1>)  # It builds in half the time.
 set_source_files_properties(cli/bench/all_reduce.cpp cli/bench/tasks.cpp

@@ -8,6 +8,7 @@ lockstep_library(job
   src/agreement/seeding.cpp
   src/agreement/sharing.cpp
   src/agreement/stop_signals.cpp
+  src/agreement/transaction.cpp
   src/checkpoints/checkpoint_format.cpp
   src/checkpoints/checkpoint_paths.cpp
   src/checkpoints/checkpoints.cpp
@@ -16,6 +17,7 @@ lockstep_library(job
   src/collectives/communicator.cpp
   src/collectives/comparison.cpp
   src/collectives/exchanges.cpp
+  src/collectives/healing_state.cpp
   src/collectives/join.cpp
   src/collectives/membership.cpp
   src/files/atomic_file.cpp

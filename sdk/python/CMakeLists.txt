@@ -14,6 +14,7 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS NB_DOMAIN lockstep
   src/data.cpp
   src/environment.cpp
   src/errors.cpp
+  src/healing.cpp
   src/host.cpp
   src/instructions.cpp
   src/interpreter.cpp

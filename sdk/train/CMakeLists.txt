@@ -22,9 +22,12 @@ lockstep_library(train
   src/models/parameter_sets.cpp
   src/models/parameters.cpp
   src/models/passes.cpp
+  src/step/audit.cpp
+  src/step/log_file.cpp
   src/step/record.cpp
   src/step/step_engine.cpp
   src/step/stepper.cpp
+  src/trainer/healing.cpp
   src/trainer/resuming.cpp
   src/trainer/trainer.cpp
   src/trainer/training.cpp)

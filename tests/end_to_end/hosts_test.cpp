@@ -27,7 +27,7 @@ class Hosts : public testing::Test {
   [[nodiscard]] Command training(const std::string& output) const {
     return {"lockstep-fashion",
             "--epochs",
-            "3",
+            std::to_string(epochs),
             "--train-limit",
             "4000",
             "--test-limit",
@@ -58,6 +58,7 @@ class Hosts : public testing::Test {
   const TemporaryFolder folder;
   const Network network{3};
   Variables variables{{"HOME", folder.path()}};
+  int epochs = 3;
   std::deque<Process> launchers;
 };
 
@@ -90,9 +91,9 @@ TEST_F(Hosts, NumberTheirRanksInOrder) {
 class LosingAHost : public Hosts, public testing::WithParamInterface<std::string> {
  protected:
   // Host 0 is the first of the two.
-  std::array<Process*, 2> train_and_lose(int host) {
-    const std::array both{&start(0, 1, "1:2", training("model"), kImpatient),
-                          &start(1, 2, "1:2", training("model"), kImpatient)};
+  std::array<Process*, 2> train_and_lose(int host, const Command& options = kImpatient) {
+    const std::array both{&start(0, 1, "1:2", training("model"), options),
+                          &start(1, 2, "1:2", training("model"), options)};
     EXPECT_TRUE(has_saved());
     if (GetParam() == "cut") network.cut(host);
     if (GetParam() == "killed") kill(both.at(host)->id(), SIGKILL);
@@ -112,6 +113,31 @@ TEST_P(LosingAHost, RestartsOnTheSideWithTheAddressAlone) {
   const Outcome other = second->wait();
   EXPECT_STATUS(other, 1);
   EXPECT_TRUE(has_all(other.err, {"host 0 is lost, so the job ends here", "silent for 3 s"}));
+}
+
+TEST_P(LosingAHost, IsHealedWithNoRestart) {
+  const Outcome outcome = train_and_lose(1, {"--heal", "--host-timeout", "3"})[0]->wait();
+  EXPECT_STATUS(outcome, 0);
+  EXPECT_TRUE(has_all(outcome.err, {"on host 1", "the job goes on with 1 rank"}));
+  EXPECT_EQ(outcome.err.find("restart"), std::string::npos) << outcome;
+  EXPECT_TRUE(has_undisturbed_result());
+}
+
+// The first rank of each host is killed once the job has saved, and with one of them rank 0.
+TEST_F(Hosts, HealTogetherAndReplaceTheirOwnRanks) {
+  epochs = 25;  // Time for the replacements to start.
+  Command command{
+      "sh", "-c",
+      R"(case $RANK in 0|1) (until ls "$0" 2>/dev/null | grep -q step; do sleep 0.01; done; kill -9 $$) & ;; esac; exec "$@")",
+      folder / "model.saved", BUILD_FOLDER "/bin/lockstep-fashion"};
+  const Command job = training("model");
+  command.insert(command.end(), job.begin() + 1, job.end());
+  Process& first = start(0, 1, "2", command, {"--heal"});
+  EXPECT_STATUS(start(1, 2, "2", command, {"--heal"}).wait(), 0);
+  const Outcome outcome = first.wait();
+  EXPECT_STATUS(outcome, 0);
+  EXPECT_TRUE(has_all(outcome.err, {"rank 2 becomes rank 0", "joins"}));
+  EXPECT_TRUE(has_undisturbed_result());
 }
 
 TEST_P(LosingAHost, ThatHasTheAddressEndsTheJob) {

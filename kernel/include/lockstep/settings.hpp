@@ -39,6 +39,7 @@ struct Options {
   std::size_t window_bytes = std::size_t{256} << 20U;
 
   std::optional<std::string> record{};  // A file, or empty for none.
+  std::optional<std::int64_t> audit{};  // Every so many steps, or 0 for never.
 };
 
 // A process's place in its job, as its launcher gave it.
@@ -60,6 +61,7 @@ struct Settings {
   std::string interface;
   Placement placement;
   std::string record{};  // Empty unless it is set.
+  std::int64_t audit = 0;
 };
 
 }  // namespace lockstep

@@ -109,6 +109,7 @@ Config::Config(const Options& options) : from_code_(options.plugin_options) {
   add("timeout", options.timeout);
   add("trace", options.trace);
   add("record", options.record);
+  add("audit", options.audit);
   add("address", options.address);
   add("interface", options.interface);
   if (options.transport)
@@ -160,6 +161,7 @@ Settings Config::settings() const {
   if (const auto address = find("address")) settings.address = address->address();
   if (const auto interface = find("interface")) settings.interface = interface->text;
   if (const auto record = find("record")) settings.record = record->text;
+  if (const auto audit = find("audit")) settings.audit = audit->integer(0, INT32_MAX);
   settings.placement = read_placement();
   return settings;
 }

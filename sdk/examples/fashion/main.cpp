@@ -43,8 +43,7 @@ lockstep::TrainOptions options_of(const fashion::Flags& flags, const lockstep::D
 void train(const fashion::Flags& flags) {
   lockstep::Env env({.seed = flags.seed});
   const lockstep::Communicator world = lockstep::join(env);
-  const bool saves = world.rank() == 0 && flags.output;
-  if (saves) lockstep::check_can_save(*flags.output);
+  if (flags.output && world.rank() == 0) lockstep::check_can_save(*flags.output);
   const auto training = load(env, flags, "train", flags.train_limit);
   const auto test = load(env, flags, "t10k", flags.test_limit);
 
@@ -57,7 +56,7 @@ void train(const fashion::Flags& flags) {
                             options_of(flags, test));
   trainer.fit();
 
-  if (saves) lockstep::save_safetensors(*flags.output, model.parameters());
+  if (flags.output) trainer.save_model(*flags.output);
   env.close();
 }
 

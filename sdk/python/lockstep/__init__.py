@@ -85,6 +85,7 @@ from lockstep._core import (
     zeros,
 )
 from lockstep._data import DataLoader
+from lockstep._healing import resize, transaction
 from lockstep._life_cycle import set_backend
 from lockstep._models import Model, Outputs
 from lockstep._ranks import DevicePlacement, all_device_placement, rank_zero_call
@@ -186,6 +187,7 @@ __all__ = [
     "reads",
     "relu",
     "relu_backward",
+    "resize",
     "save_safetensors",
     "scale",
     "seed_everything",
@@ -199,6 +201,7 @@ __all__ = [
     "subtract",
     "sum",
     "tensor",
+    "transaction",
     "u8",
     "uniform",
     "updates",

@@ -88,12 +88,29 @@ def _rank_with_other_samples(size: int, digests: Digests) -> int | None:
     return None
 
 
-def check_same_on_all_ranks(dataset: Any, digests: Digests) -> None:
-    if _core.world.size == 1:
-        return
-    arrays, data = _arrays_of(dataset), sys.modules.get("torch.utils.data")
+def _outline(dataset: Any, arrays: Any) -> list[int]:
+    data = sys.modules.get("torch.utils.data")
     chosen = np.asarray(dataset.indices) if data and isinstance(dataset, data.Subset) else None
-    everyone = _core.gather([len(dataset), digest_of([arrays, chosen])])
+    return [len(dataset), digest_of([arrays, chosen])]
+
+
+def digest_of_dataset(dataset: Any, digests: Digests) -> int:
+    """For a replacement, which has nobody to compare with. Samples that do not repeat are left out."""
+    arrays = _arrays_of(dataset)
+    indices = _spread(len(dataset), 4) if arrays is None else []
+    with generators_preserved(), closing(digests(indices * 2)) as reading:
+        read = list(reading) if indices else []
+    repeating = [
+        each for each, again in zip(read, read[len(indices) :], strict=False) if each == again
+    ]
+    return digest_of([_outline(dataset, arrays), repeating])
+
+
+def check_same_on_all_ranks(dataset: Any, digests: Digests) -> None:
+    if _core.is_alone():
+        return
+    arrays = _arrays_of(dataset)
+    everyone = _core.gather(_outline(dataset, arrays))
     rank = _first_to_differ(everyone)
     if rank is None and arrays is None:
         with generators_preserved():

@@ -28,7 +28,6 @@ def progress_style(name: str) -> _core.ProgressStyle:
 class EventSource(Protocol):
     """What the callbacks of this package need of the trainer."""
 
-    _shards: int
     _validation: list[Any]
 
     @property
@@ -175,10 +174,7 @@ class Hook:
         batches = [self._driver.deliver(batch) for batch in given.pop("batches", ())]
         outputs = [outputs_of(each) for each in given.pop("outputs", ())]
         stream = stream_for(event, self._trainer.calls(event)).derive(self._name)
-        first = _core.world.shards_held(self._trainer._shards).start
-        shards = list(
-            range(first, first + max(len(batches), len(outputs)))
-        )  # Empty ones come last.
+        shards = given.pop("shards", [])
         given |= {
             "batches": _ByShard(batches, shards, stream),
             "outputs": _ByShard(outputs, shards, stream),

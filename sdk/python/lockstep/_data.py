@@ -7,9 +7,10 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from lockstep import _batches, _core
-from lockstep._agreement import check_same_on_all_ranks, digest_of
+from lockstep._agreement import check_same_on_all_ranks, digest_of, digest_of_dataset
 from lockstep._core import RandomStream, Sampling
 from lockstep._errors import one_of, wrong_argument, wrong_setting
+from lockstep._healing import transaction
 from lockstep._models import Driver, Parts
 from lockstep._seeding import reseed, stream_for
 from lockstep._states import decode, encode
@@ -200,7 +201,12 @@ class Feed:
         self.order = _Order(loader, given)
         if given is not None and not isinstance(given, _core.Sampler | _core.BatchSampler):
             sampler, batcher = None, _core.SamplerBridge(self.order, _sampling_of(given, saves))
+        self._dataset = dataset if isinstance(dataset, _core.TensorDataset) else loader.dataset
         if getattr(given, "sampling", None) != "per_rank":
-            is_native = isinstance(dataset, _core.TensorDataset)
-            check_same_on_all_ranks(dataset if is_native else loader.dataset, self.reader.digests)
+            transaction(lambda: check_same_on_all_ranks(self._dataset, reader.digests))
         self.native = _core.Loader(dataset, loader.batch, loader.drop_last, sampler, batcher)
+
+    def add_to_history(self) -> None:
+        """So that a replacement with other data cannot join."""
+        if _core.heals():
+            _core.add_to_history(str(digest_of_dataset(self._dataset, self.reader.digests)))

@@ -106,7 +106,7 @@ class Driver:
     def take_rank_zeros_parameters(self) -> None:
         """All ranks call this together."""
         self.settle()
-        if _core.world.size > 1:
+        if not _core.is_alone():
             for parameter in self.native.parameters().values():
                 _core.world.broadcast(parameter)
 

@@ -30,6 +30,11 @@ void run_hook(nb::handle hook, const EventInfo& info) {
   } else if (info.event() == TrainEvent::exception) {
     given["error"] = exception_of(info.error());
   }
+  if (given.contains("batches") || given.contains("outputs")) {
+    nb::list numbers;
+    for (const Shard& shard : detail::shards_of(info)) numbers.append(shard.number);
+    given["shards"] = numbers;
+  }
   const nb::object changed = call_method(hook, "run", given);
   for (std::size_t i = 0; i < nb::len(changed); ++i) {
     if (info.event() == TrainEvent::before_backward) {

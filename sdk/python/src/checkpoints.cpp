@@ -46,6 +46,9 @@ void bind_checkpoints(nb::module_& module) {
             });
           },
           "step"_a, "state"_a.none(), "score"_a.none(), "waits"_a)
+      .def(
+          "has_lost_save", [](Closable& self) { return detail::has_lost_save(self.open()); },
+          Unlock())
       .def("is_saving", [](Closable& self) { return self.open().is_saving(); })
       .def(
           "wait", [](Closable& self) { self.open().wait(); }, Unlock())

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 
@@ -110,6 +111,15 @@ nb::handle add_class(nb::module_& module, const char* name, PyObject* base, cons
 
 }  // namespace
 
+ErrorCode code_of(nb::handle exception) {
+  std::string_view name;
+  const nb::object code = nb::getattr(exception, "code", nb::none());
+  if (!nb::isinstance(exception, error_class) || !nb::try_cast(code, name))
+    return ErrorCode::failed;
+  const auto* found = std::ranges::find(kCodes, name);
+  return found != kCodes.end() ? static_cast<ErrorCode>(found - kCodes.begin()) : ErrorCode::failed;
+}
+
 PythonError PythonError::fetch() {
   PyObject* type = nullptr;
   PyObject* raised = nullptr;
@@ -125,7 +135,7 @@ PythonError PythonError::fetch() {
     std::erase_if(kept_exceptions, [](const auto& each) { return each.expired(); });
   kept_exceptions.push_back(kept.weak());
   recent_exceptions.add(kept);
-  return {message_of(raised), kept};
+  return {code_of(raised), message_of(raised), kept};
 }
 
 nb::handle PythonError::object() const {

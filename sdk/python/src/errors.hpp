@@ -25,8 +25,8 @@ class PythonError : public Error {
   static void forget_all();
 
  private:
-  PythonError(const std::string& message, Reference kept)
-      : Error(ErrorCode::failed, message), kept_(std::move(kept)) {}
+  PythonError(ErrorCode code, const std::string& message, Reference kept)
+      : Error(code, message), kept_(std::move(kept)) {}
 
   // A list of the exception and its first traceback. Its own grows whenever it is raised.
   Reference kept_;
@@ -34,6 +34,9 @@ class PythonError : public Error {
 
 // The Python exception for any of C++.
 [[nodiscard]] nb::object exception_of(const std::exception_ptr& error);
+
+// That of a lockstep.Error, and else ErrorCode::failed.
+[[nodiscard]] ErrorCode code_of(nb::handle exception);
 
 [[noreturn]] inline void refuse(const std::string& message) {
   throw Error(ErrorCode::invalid_argument, message);

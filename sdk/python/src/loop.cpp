@@ -1,6 +1,7 @@
 // The trainer's parts, one by one, for a loop that the user writes.
 #include <nanobind/stl/tuple.h>
 
+#include <lockstep/detail/audit.hpp>
 #include <lockstep/detail/progress_display.hpp>
 #include <lockstep/detail/resuming.hpp>
 #include <lockstep/detail/sharing.hpp>
@@ -29,6 +30,12 @@ void bind_epoch(nb::module_& module) {
           nb::keep_alive<1, 3>())
       .def_prop_ro("batches", &Epoch::batches)
       .def_prop_ro("digest", detail::digest_of)
+      .def(
+          "seek",
+          [](Epoch& self, std::int64_t batch, const detail::Audit* audit, std::int64_t first_step) {
+            detail::seek(self, batch, detail::audited_shards(audit, first_step));
+          },
+          "batch"_a, "audit"_a.none(), "first_step"_a, Unlock())
       .def(
           "next",
           [](Epoch& self) -> std::optional<std::pair<std::int64_t, Shards>> {
@@ -99,10 +106,12 @@ TrainState counters_of(nb::handle cursor) {
 void bind_progress(nb::module_& module) {
   using detail::ProgressDisplay;
   nb::class_<ProgressDisplay>(module, "ProgressDisplay")
-      .def("__init__",
-           [](ProgressDisplay* self, ProgressStyle style, std::int64_t epochs) {
-             new (self) ProgressDisplay(style, runtime(), epochs);
-           })
+      .def(
+          "__init__",
+          [](ProgressDisplay* self, ProgressStyle style, std::int64_t epochs) {
+            new (self) ProgressDisplay(style, whole_world(), epochs);
+          },
+          Unlock())
       .def("is_step_due", &ProgressDisplay::is_step_due)
       .def("erase_bar", &ProgressDisplay::erase_bar)
       .def("show_step",

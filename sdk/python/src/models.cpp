@@ -70,16 +70,22 @@ class AutogradBridge final : public Bridge<detail::AutogradModel> {
   // The Python object keeps the engine until the next call.
   [[nodiscard]] detail::StepEngine& begin_sum(
       const std::shared_ptr<detail::ControlChannel>& control, std::int64_t step, int last_shard,
-      const std::shared_ptr<detail::Record>& record) override {
+      const std::shared_ptr<detail::Record>& record,
+      const std::shared_ptr<detail::Audit>& audit) override {
     const Locked gil;
     const nb::object shared = nb::cast(control);
-    return nb::cast<detail::StepEngine&>(
-        call_method(model_, "begin_sum", shared, step, last_shard, nb::cast(record)));
+    return nb::cast<detail::StepEngine&>(call_method(model_, "begin_sum", shared, step, last_shard,
+                                                     nb::cast(record), nb::cast(audit)));
   }
 
   void add_shard(const Outputs& outputs, double factor) override {
     const Locked gil;
     call_method(model_, "add_shard", outputs_in_python(outputs), factor);
+  }
+
+  void end_sum() override {
+    const Locked gil;
+    call_method(model_, "end_sum");
   }
 
   void set_gradients(const Parameters& gradients) override {

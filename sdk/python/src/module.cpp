@@ -18,6 +18,7 @@ NB_MODULE(_core, module) {
   python::bind_layers(module);
   python::bind_data(module);
   python::bind_record(module);
+  python::bind_healing(module);
   python::bind_step_engine(module);
   python::bind_trainer(module);
   python::bind_checkpoints(module);

@@ -33,6 +33,7 @@ void bind_step_engine(nb::module_& module);
 void bind_trainer(nb::module_& module);
 void bind_checkpoints(nb::module_& module);
 void bind_record(nb::module_& module);
+void bind_healing(nb::module_& module);
 void bind_loop(nb::module_& module);
 
 }  // namespace lockstep::python

@@ -8,6 +8,7 @@
 
 #include <lockstep/detail/backend.hpp>
 #include <lockstep/detail/sharing.hpp>
+#include <lockstep/detail/transaction.hpp>
 #include <lockstep/seeding.hpp>
 
 #include "environment.hpp"
@@ -156,9 +157,11 @@ void add_collectives(nb::class_<Group>& groups) {
 
 }  // namespace
 
+const Communicator& whole_world() { return with_env(whole_job).get(); }
+
 Communicator world() {
-  const Communicator& whole = with_env(whole_job).get();
-  return whole.size() > 1 ? whole : whole.group({0});
+  const Communicator& whole = whole_world();
+  return whole.size() > 1 || detail::heals(whole) ? whole : whole.group({0});
 }
 
 void bind_world(nb::module_& module) {

@@ -9,4 +9,7 @@ namespace lockstep::python {
 // communicator each time, so that one failed trainer does not fail all later ones, as at a prompt.
 [[nodiscard]] Communicator world();
 
+// The same ranks, at no cost. It is `lockstep.world` itself.
+[[nodiscard]] const Communicator& whole_world();
+
 }  // namespace lockstep::python

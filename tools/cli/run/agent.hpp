@@ -5,12 +5,14 @@
 //   Order    With                              Reply, whose `is` is "reply"
 //   prepare                                    ranks: how many this host can start; needed
 //   start    see Launch in variables.hpp       processes: their numbers
-//   signal   number                            none
+//   signal   number, and perhaps one rank      none
+//   add      rank, local, seed                 none. It starts a replacement
+//   print    local, text                       none. It goes out as if that rank had printed it
 //   finish                                     last_lines: of each rank. Nothing is left running
-//   examine  backend                           is_faulty, and findings as text
+//   examine  backend, faulty                   is_faulty, and findings as text
 //
-// A reply may have `error` and `status` instead. News is "ended", with rank, by_signal and number,
-// and "signalled", with number.
+// A reply may have `error` and `status` instead. News is "ended", with rank, by_signal and number;
+// "added", with rank and process; and "signalled", with number.
 #pragma once
 
 #include <nlohmann/json.hpp>
@@ -22,6 +24,7 @@
 #include "run/rank_process.hpp"
 #include "run/relay.hpp"
 #include "run/signals.hpp"
+#include "run/variables.hpp"
 
 namespace lockstep::cli {
 
@@ -56,16 +59,21 @@ class Agent {
   Json prepare();
   Json start(const Json& order);
   Json finish();
-  Json examine(const std::string& backend);
+  pid_t start_rank(const Launch& launch, int local, int local_size, const std::string& seed);
+  void add(const Json& order);
+  Json examine(const Json& order);
   void end_ranks();
 
   const RunOptions& options_;
   Signals& signals_;
   Hardware hardware_;
   std::vector<RankPlace> places_;
-  int first_rank_ = 0;
-  std::unique_ptr<Relay> relay_;
-  std::deque<RankProcess> ranks_;
+  Launch launch_;
+  std::deque<Relay>
+      relays_;  // One for the first local ranks, and one for each that has been added.
+  std::vector<std::pair<Relay*, int>> outputs_;  // By local rank: its relay, and its place there.
+  std::map<int, RankProcess> ranks_;
+  std::deque<Json> news_;
   bool may_have_orphans_ = false;
 };
 

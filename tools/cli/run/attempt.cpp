@@ -9,6 +9,7 @@
 #include <lockstep/rendezvous/store_server.hpp>
 #include <lockstep/rendezvous/token.hpp>
 
+#include "run/healer.hpp"
 #include "run/variables.hpp"
 
 namespace lockstep::cli {
@@ -18,13 +19,6 @@ using Clock = Signals::Clock;
 
 // A rank that its peers blame may still be unwinding, and its own status says more than theirs.
 constexpr std::chrono::seconds kTimeForCulprit{2};
-
-struct Rank {
-  int host;
-  int local;
-  pid_t process = 0;
-  std::optional<Ending> ending{};
-};
 
 std::vector<Rank> ranks_of(const std::map<int, int>& counts) {
   std::vector<Rank> ranks;
@@ -40,14 +34,15 @@ class Attempt {
       : options_(options),
         hosts_(hosts),
         ranks_(ranks_of(counts)),
-        size_(static_cast<int>(ranks_.size())),
-        store_(size_, name_, detail::StoreServer::Owner::launcher) {
+        store_(static_cast<int>(ranks_.size()), name_, detail::StoreServer::Owner::launcher) {
+    if (options.heals) healer_.emplace(options, hosts, store_, ranks_);
     Launch launch{.attempt = number,
-                  .world_size = size_,
+                  .world_size = static_cast<int>(ranks_.size()),
                   .hosts = static_cast<int>(counts.size()),
                   .store = name_,
                   .master_port = master_port_.number(),
-                  .heartbeat = options.stall_timeout ? options.stall_timeout->count() / 8 : 0};
+                  .heartbeat = options.stall_timeout ? options.stall_timeout->count() / 8 : 0,
+                  .heals = options.heals};
     if (launch.hosts > 1)
       launch.store_port = store_.listen({options.address.host, 0}, detail::read_token());
     std::map<int, Json> orders;
@@ -66,15 +61,16 @@ class Attempt {
 
   AttemptResult supervise() {
     while (true) {
+      if (healer_) heal(*healer_);
       if (first_seen_ && !status_) judge(*first_seen_);
       if (std::ranges::all_of(ranks_, [](const Rank& rank) { return rank.ending.has_value(); }))
         break;
       if (kill_at_ && Clock::now() >= *kill_at_) kill_stragglers();
-      if (const auto stalls = stalls_at(); stalls && Clock::now() >= *stalls) stop_stalled();
+      if (const auto stalls = stalls_at(); stalls && Clock::now() >= *stalls) handle_stall();
       const bool is_judging = first_seen_ && !status_;
-      handle(hosts_.next(is_judging  ? std::optional(judge_by_)
-                         : stopping_ ? kill_at_
-                                     : stalls_at()));
+      auto deadline = is_judging ? std::optional(judge_by_) : stopping_ ? kill_at_ : stalls_at();
+      if (healer_) deadline = std::min(healer_->deadline(), deadline.value_or(healer_->deadline()));
+      handle(hosts_.next(deadline));
     }
     const auto replies = hosts_.ask(members_, {{"is", "finish"}});
     // Last of all, so that it is not lost among what the other ranks say as they end.
@@ -87,21 +83,41 @@ class Attempt {
     }
     result_.status = status_.value_or(has_stopped_ ? kStoppedStatus : 0);
     result_.backend = store_.backend();
+    collect_faults();
     return result_;
   }
 
  private:
+  void heal(Healer& healer) {
+    healer.serve();
+    awake_since_ = std::max(awake_since_, healer.latest_change());
+    if (!first_seen_ && !has_stopped_) first_seen_ = healer.unhealed();
+  }
+
+  void collect_faults() {
+    for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
+      const auto fault = store_.fault_of(rank);
+      if (!fault) continue;
+      result_.faulty.push_back(ranks_[rank]);
+      if (!healer_ || healer_->is_unsettled() || !healer_->has_given_up_on(rank))
+        result_.faults += fmt::format("\n  fault    rank {}: {}", rank, *fault);
+    }
+  }
+
   void handle(const Hosts::Event& event) {
     if (std::ranges::count(members_, event.host) == 0) return;
     if (event.is("signalled")) pass_on(event.host, event.news.at("number"));
     if (event.is("lost")) lose(event.host, event.news.at("why"));
-    if (!event.is("ended")) return;
+    if (!event.is("ended") && !event.is("added")) return;
     const int rank = event.news.at("rank");
     if (rank < 0 || rank >= std::ssize(ranks_))
       return lose(event.host, "it names no rank of the job");
+    if (event.is("added")) ranks_[rank].process = event.news.at("process");
+    if (event.is("added") || ranks_[rank].ending) return;
     const Ending ending{event.news.at("by_signal"), event.news.at("number")};
     ranks_.at(rank).ending = ending;
     store_.mark_ended(rank);
+    if (healer_ && healer_->absorbs(rank)) return;
     if (ending.status() == kStoppedStatus) {
       has_stopped_ = true;
       if (!stopping_) stop(0);  // The others are stopping too, and need only the time for it.
@@ -115,16 +131,18 @@ class Attempt {
 
   void lose(int host, const std::string& why) {
     std::erase(members_, host);
+    if (std::ranges::any_of(ranks_,
+                            [&](const Rank& rank) { return rank.host == host && !rank.ending; }))
+      hosts_.announce(fmt::format("host {} is lost: {}", host, why));
     bool was_needed = false;
-    for (int rank = 0; rank < size_; ++rank) {
+    for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
       if (ranks_[rank].host != host || ranks_[rank].ending) continue;
       ranks_[rank].ending = {true, SIGKILL};
       store_.mark_ended(rank);
-      was_needed = true;
+      if (!healer_ || !healer_->absorbs(rank)) was_needed = true;
     }
     if (!was_needed) return;
-    hosts_.announce(fmt::format("host {} is lost: {}", host, why));
-    result_.has_lost_host = true;
+    result_.has_lost_ranks = true;
     status_ = status_.value_or(1);
     if (!stopping_) stop(SIGTERM);
     if (kill_at_) kill_at_ = std::min(*kill_at_, Signals::after(kGraceAfterLoss));
@@ -138,7 +156,7 @@ class Attempt {
   // Follows the blame from a rank that has failed to the one that failed first, and stops the rest.
   void judge(int rank) {
     auto culprit = store_.culprit_of(rank);
-    for (int steps = 0; culprit && has_failed(*culprit) && steps < size_; ++steps) {
+    for (int steps = 0; culprit && has_failed(*culprit) && steps < std::ssize(ranks_); ++steps) {
       rank = *culprit;
       culprit = store_.culprit_of(rank);
     }
@@ -153,6 +171,7 @@ class Attempt {
     }
     const Ending ending = ranks_[rank].ending.value_or(Ending{});
     status_ = ending.status();
+    if (healer_ && (healer_->is_unsettled() || is_loss(ending))) result_.has_lost_ranks = true;
     if (was_asked_to_save_ && ending.by_signal && ending.number == SIGUSR1)
       result_.was_told_to_stop = true;
     if (stopping_ && ending.by_signal && ending.number == *stopping_) return;  // As it was told to.
@@ -170,11 +189,15 @@ class Attempt {
            std::chrono::duration_cast<Clock::duration>(*options_.stall_timeout);
   }
 
-  void stop_stalled() {
+  void handle_stall() {
+    if (healer_ && healer_->absorbs_stall()) {
+      awake_since_ = Clock::now();
+      return;
+    }
     const auto timeout = options_.stall_timeout.value_or(std::chrono::seconds());
     std::string report =
         fmt::format("no instruction has completed on any rank for {:g} s", timeout.count());
-    for (int rank = 0; rank < size_; ++rank) {
+    for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
       const auto heartbeat = store_.latest_heartbeat(rank);
       std::string state = !heartbeat                    ? "has not joined the job"
                           : heartbeat->activity.empty() ? "has nothing pending"
@@ -193,6 +216,9 @@ class Attempt {
       is_paused_ = number == SIGTSTP;
       awake_since_ = Clock::now();
       send(is_paused_ ? SIGSTOP : SIGCONT);
+      if (healer_) healer_->pause(is_paused_);
+    } else if (number == SIGTTIN || number == SIGTTOU) {
+      if (healer_) number == SIGTTIN ? healer_->grow(host) : healer_->shrink(host);
     } else if (!ends_job(number)) {
       was_asked_to_save_ = was_asked_to_save_ || number == SIGUSR1;
       hosts_.tell(host, {{"is", "signal"}, {"number", number}});
@@ -205,6 +231,7 @@ class Attempt {
   }
 
   void stop(int number) {
+    if (healer_) healer_->give_up("it is being stopped");
     stopping_ = number;
     kill_at_ = Signals::after(options_.grace);
     send(number);
@@ -212,7 +239,7 @@ class Attempt {
   }
 
   void kill_stragglers() {
-    for (int rank = 0; rank < size_; ++rank) {
+    for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
       if (!ranks_[rank].ending)
         hosts_.announce(fmt::format("killing rank {}, which has not stopped", rank));
     }
@@ -229,10 +256,10 @@ class Attempt {
   Hosts& hosts_;
   std::vector<int> members_;  // The hosts that take part, and are not lost.
   std::vector<Rank> ranks_;
-  const int size_;
   const std::string name_ = "lockstep-" + detail::random_word();
   const ReservedPort master_port_;
   detail::StoreServer store_;
+  std::optional<Healer> healer_;
 
   std::optional<int> first_seen_;  // The first rank that was seen to have failed.
   Clock::time_point judge_by_;

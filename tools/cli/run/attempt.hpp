@@ -5,13 +5,16 @@
 #include <string>
 
 #include "run/hosts.hpp"
+#include "run/rank.hpp"
 
 namespace lockstep::cli {
 
 struct AttemptResult {
   int status = 0;
   bool was_told_to_stop = false;  // By a signal to a launcher.
-  bool has_lost_host = false;
+  bool has_lost_ranks = false;    // With their host, or in a way that healing was meant for.
+  std::vector<Rank> faulty{};     // Those that have blamed their own hardware.
+  std::string faults{};           // A line for each that the job has not got over.
   std::string backend{};  // That the ranks have joined with, if they have and it is not cpu.
 };
 

@@ -96,6 +96,14 @@ CLI::App& add_run_command(CLI::App& app, RunOptions& options) {
   add("--max-restarts", "N", "How often at the most (3)", [&](const std::string& text) {
     options.max_restarts = number_in("--max-restarts", text, 0, 1'000'000);
   });
+  CLI::Option* heal =
+      command.add_flag("--heal", options.heals,
+                       "When a rank dies or stalls, let the others go on, and start a replacement");
+  add("--max-healings", "N", "How often at the most, before a restart (100)",
+      [&](const std::string& text) {
+        options.max_healings = number_in("--max-healings", text, 0, 1'000'000);
+      })
+      ->needs(heal);
   add("--health-check", "COMMAND",
       "Run this in a shell after a failure. Any status but 0 is a hardware fault",
       [&](const std::string& text) { options.health_check = text; });

@@ -97,8 +97,8 @@ void reap_orphans(const std::function<bool(pid_t)>& is_kept) {
   }
 }
 
-int run_guarded(const std::function<int(Signals&)>& supervise) {
-  Signals signals;
+int run_guarded(const std::function<int(Signals&)>& supervise, bool resizes) {
+  Signals signals(resizes);
   // A shell that has replaced itself with this program may have left it children, which are not the
   // job's. Then it adopts nothing, since it could not tell the two kinds apart.
   const bool adopts = children().empty();
@@ -114,6 +114,8 @@ int run_guarded(const std::function<int(Signals&)>& supervise) {
   while (waitpid(supervisor, &ending, WNOHANG) == 0) {
     const int number = signals.next(std::nullopt);
     if (number < 0 || number == SIGCHLD || number == SIGPIPE) continue;
+    // A terminal sends these to a whole pipeline in the background, if any part of it does I/O.
+    if ((number == SIGTTIN || number == SIGTTOU) && signals.latest_came_from_terminal()) continue;
     had_ctrl_c = had_ctrl_c || (number == SIGINT && signals.latest_came_from_terminal());
     kill(supervisor, number);
     if (number == SIGTSTP) raise(SIGSTOP);

@@ -14,7 +14,7 @@
 namespace lockstep::cli {
 
 // Runs `supervise` in the second process, and returns its status. No other thread may have started.
-[[nodiscard]] int run_guarded(const std::function<int(Signals&)>& supervise);
+[[nodiscard]] int run_guarded(const std::function<int(Signals&)>& supervise, bool resizes);
 
 // Waits for something that may take long, while no rank runs. After the patience, a signal to stop
 // ends the supervisor and all below it.

@@ -59,6 +59,7 @@ const std::vector<RankPlace>& Hardware::place_ranks() {
     const DeviceRecord* device = usable.empty() ? nullptr : &usable[rank % usable.size()];
     if (device != nullptr) used_.insert(device->identity);
     if (device != nullptr && chooses) places_[rank].device = device->index;
+    if (device != nullptr && device->is_accelerator) places_[rank].accelerator = device->identity;
     if (options_.numa_node) {
       bind(places_[rank], *options_.numa_node);
     } else if (options_.binds && device != nullptr && device->numa_node) {
@@ -66,6 +67,12 @@ const std::vector<RankPlace>& Hardware::place_ranks() {
     }
   }
   return places_;
+}
+
+void Hardware::lose_device_of(int local_rank) {
+  if (local_rank >= 0 && local_rank < std::ssize(places_) &&
+      !places_[local_rank].accelerator.empty())
+    lost_.insert(places_[local_rank].accelerator);
 }
 
 Findings Hardware::examine(const std::string& backend) {

@@ -16,6 +16,7 @@ namespace lockstep::cli {
 struct RankPlace {
   std::optional<int> device;  // If the launcher has to choose it.
   std::optional<os::NumaBinding> binding;
+  std::string accelerator;  // Its identity, or empty.
 };
 
 class Hardware {
@@ -27,6 +28,9 @@ class Hardware {
 
   // After a failure. `backend` is what the ranks have joined with, if that is known.
   [[nodiscard]] Findings examine(const std::string& backend);
+
+  // After a failure in which that rank has blamed its own hardware.
+  void lose_device_of(int local_rank);
 
   [[nodiscard]] bool has_lost_device() const { return !lost_.empty(); }
 

@@ -131,17 +131,19 @@ class Job {
     return counts;
   }
 
-  // Whether any host blames its hardware, or is lost.
+  // Whether any host or rank blames its hardware, or is lost.
   bool examine(const std::map<int, int>& counts, const AttemptResult& result) {
     std::map<int, Json> orders;
     for (const auto& [host, count] : counts)
-      orders[host] = {{"is", "examine"}, {"backend", result.backend}};
+      orders[host] = {{"is", "examine"}, {"backend", result.backend}, {"faulty", Json::array()}};
+    for (const Rank& rank : result.faulty) orders[rank.host]["faulty"].push_back(rank.local);
     bool is_faulty = false;
     std::string findings;
     const auto replies = hosts_.ask(orders);
     for (const auto& [host, count] : counts) {
       if (!replies.contains(host)) findings += fmt::format("\n  host {} is lost", host);
     }
+    findings += result.faults;
     is_faulty = !findings.empty();
     for (const auto& [host, reply] : replies) {
       is_faulty = is_faulty || reply.at("is_faulty").get<bool>();
@@ -151,7 +153,7 @@ class Job {
     }
     hosts_.announce(fmt::format("the health check has found {} hardware fault{}",
                                 is_faulty ? "a" : "no", findings));
-    return is_faulty || result.has_lost_host;
+    return is_faulty || result.has_lost_ranks;
   }
 
   // By a signal that has come while no rank was there to get it. Other events are over and done
@@ -179,9 +181,11 @@ int run(const RunOptions& options) {
       (std::filesystem::create_directories(options.log_dir, failure), failure))
     throw Error(ErrorCode::invalid_setting,
                 fmt::format("cannot make {}: {}", options.log_dir.string(), failure.message()));
-  return run_guarded([&](Signals& signals) {
-    return options.host_rank == 0 ? Job(options, signals).lead() : follow(options, signals);
-  });
+  return run_guarded(
+      [&](Signals& signals) {
+        return options.host_rank == 0 ? Job(options, signals).lead() : follow(options, signals);
+      },
+      options.heals);
 }
 
 }  // namespace lockstep::cli

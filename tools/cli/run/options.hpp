@@ -31,6 +31,8 @@ struct RunOptions {
   std::chrono::duration<double> host_timeout{15};
   Restart restart = Restart::hardware;
   int max_restarts = 3;
+  bool heals = false;
+  int max_healings = 100;
   std::string health_check;
   std::chrono::duration<double> grace{30};
   std::optional<std::chrono::duration<double>> stall_timeout;

@@ -81,9 +81,20 @@ std::array<int, 2> Relay::ends_of(int rank) const {
   return {channels_[rank * each].rank_end.get(), channels_[rank * each + each - 1].rank_end.get()};
 }
 
-void Relay::start() {
-  for (Channel& channel : channels_) channel.rank_end = {};
+void Relay::start(bool keeps_ends) {
+  for (Channel& channel : channels_) {
+    if (!keeps_ends) channel.rank_end = {};
+  }
   thread_ = std::thread(&Relay::serve, this);
+}
+
+void Relay::print(int rank, const std::string& text) {
+  latest_printed_ = std::async(std::launch::async,
+                               [earlier = latest_printed_, end = ends_of(rank)[0], text]() mutable {
+                                 if (earlier.valid()) std::exchange(earlier, {}).wait();
+                                 write_all(end, text);
+                               });
+  latest_printed_.wait_for(std::chrono::milliseconds(200));
 }
 
 bool Relay::pass_on(Channel& channel) {
@@ -122,6 +133,7 @@ void Relay::serve() {
 
 void Relay::finish() {
   if (!thread_.joinable()) return;
+  if (latest_printed_.valid()) latest_printed_.wait();
   eventfd_write(finished_.get(), 1);
   thread_.join();
 }

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <filesystem>
+#include <future>
 #include <thread>
 #include <vector>
 
@@ -19,9 +20,12 @@ class Relay {
   Relay& operator=(const Relay&) = delete;
   ~Relay() { finish(); }
 
-  // A rank's standard output and error, until start().
+  // A rank's standard output and error. They last until start(), unless that keeps them.
   [[nodiscard]] std::array<int, 2> ends_of(int rank) const;
-  void start();
+  void start(bool keeps_ends);
+
+  // Writes to a rank's standard output, which must have been kept. It does not wait long.
+  void print(int rank, const std::string& text);
 
   // Passes on what is left. After that, last_lines may be called.
   void finish();
@@ -45,6 +49,7 @@ class Relay {
   std::vector<Channel> channels_;  // By rank: one, or two if output and error go separate ways.
   std::vector<Record> records_;
   Descriptor finished_;
+  std::shared_future<void> latest_printed_;
   std::thread thread_;
 };
 

@@ -29,7 +29,8 @@ class Signals {
     return Clock::now() + std::chrono::duration_cast<Clock::duration>(time);
   }
 
-  Signals() {
+  // `resizes` also takes SIGTTIN and SIGTTOU.
+  explicit Signals(bool resizes) {
     std::signal(SIGCHLD, SIG_DFL);  // If it came ignored, no exit status could be read.
     sigemptyset(&taken_);
     sigaddset(&taken_, kOrphaned);
@@ -40,6 +41,9 @@ class Signals {
       struct sigaction action{};
       if (sigaction(number, nullptr, &action) == 0 && action.sa_handler != SIG_IGN)
         sigaddset(&taken_, number);
+    }
+    for (const int number : {SIGTTIN, SIGTTOU}) {
+      if (resizes) sigaddset(&taken_, number);
     }
     pthread_sigmask(SIG_BLOCK, &taken_, &original_);
     sigdelset(&taken_, kOrphaned);  // That has a thread of its own.

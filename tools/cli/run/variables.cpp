@@ -5,6 +5,7 @@
 #include <sys/socket.h>
 
 #include <lockstep/os/endpoint.hpp>
+#include <lockstep/rendezvous/generation.hpp>
 #include <lockstep/rendezvous/store_server.hpp>
 
 namespace lockstep::cli {
@@ -33,6 +34,7 @@ std::map<std::string, std::string> variables_of(const RunOptions& options, const
       {detail::kStoreVariable,
        options.host_rank == 0 ? launch.store : launch.store + "@" + endpoint.text()},
       {detail::kHeartbeatVariable, launch.heartbeat > 0 ? fmt::format("{}", launch.heartbeat) : ""},
+      {detail::kHealVariable, launch.heals ? std::to_string(launch.world_size) : ""},
       {"MASTER_ADDR", launch.hosts > 1 ? endpoint.host : "127.0.0.1"},
       {"ROLE_NAME", "default"},
       {"TORCHELASTIC_RUN_ID", launch.store},

@@ -23,9 +23,10 @@ struct Launch {
   int store_port = 0;
   int master_port = 0;
   double heartbeat = 0;  // Seconds, or 0 for none.
+  bool heals = false;
 
   NLOHMANN_DEFINE_TYPE_INTRUSIVE(Launch, attempt, first_rank, world_size, host, hosts, store,
-                                 store_port, master_port, heartbeat)
+                                 store_port, master_port, heartbeat, heals)
 };
 
 [[nodiscard]] std::map<std::string, std::string> variables_of(const RunOptions& options,

@@ -23,6 +23,7 @@ std::map<std::string, Setting> current_settings() {
       {"transport", {"auto", "default", SettingKind::text}},
       {"trace", {"", "default", SettingKind::text}},
       {"record", {"", "default", SettingKind::text}},
+      {"audit", {"0", "default", SettingKind::number}},
       {"address", {"", "default", SettingKind::text}},
       {"interface", {"", "default", SettingKind::text}},
       {"log_level", {"info", "default", SettingKind::text}}};

@@ -15,9 +15,9 @@
 
 namespace lockstep::detail {
 
-inline constexpr std::array<std::string_view, 12> kKernelSettings{
-    "address", "backend", "device",  "interface", "log_level", "plugin_path",
-    "record",  "seed",    "threads", "timeout",   "trace",     "transport"};
+inline constexpr std::array<std::string_view, 13> kKernelSettings{
+    "address", "audit", "backend", "device",  "interface", "log_level", "plugin_path",
+    "record",  "seed",  "threads", "timeout", "trace",     "transport"};
 
 [[nodiscard]] bool is_kernel_setting(std::string_view key);
 

@@ -28,6 +28,13 @@ struct Retention {
   std::int64_t best = 0;  // Besides those: the ones with the highest scores.
 };
 
+class CheckpointStore;
+
+namespace detail {
+// Whether this rank has become rank 0, and the latest save was lost with the one before.
+[[nodiscard]] bool has_lost_save(CheckpointStore& store);
+}  // namespace detail
+
 // Rank 0 alone touches the folder. One thread at a time.
 class CheckpointStore {
  public:
@@ -58,11 +65,16 @@ class CheckpointStore {
   void wait();
 
  private:
+  friend bool detail::has_lost_save(CheckpointStore& store);
   class Folder;
+
+  [[nodiscard]] Folder* own_folder();  // Null on other ranks than 0.
 
   Communicator world_;
   std::filesystem::path path_;
-  std::unique_ptr<Folder> folder_;  // On rank 0.
+  Retention retention_;
+  std::unique_ptr<Folder> folder_;
+  std::int64_t latest_step_ = -1;  // Of the saves that were asked for.
 };
 
 // These two need neither a job nor the lock. The list goes from the oldest to the newest, and

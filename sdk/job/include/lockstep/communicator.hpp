@@ -14,8 +14,11 @@
 
 namespace lockstep {
 
+class Communicator;
+
 namespace detail {
 class Membership;
+[[nodiscard]] Membership& membership_of(const Communicator& world) noexcept;
 }  // namespace detail
 
 // Integers wrap around. The minimum or maximum of a NaN and anything is a NaN.
@@ -42,7 +45,8 @@ struct Peers {
 //
 // All ranks make the same calls in the same order, with tensors of one type and size. Each call but
 // barrier returns at once. If one fails, it and all later ones fail on every rank, with the first
-// cause.
+// cause. In a job that heals, the ranks of the whole job's communicator can change: see
+// healing.hpp.
 class Communicator {
  public:
   [[nodiscard]] int rank() const noexcept;
@@ -87,6 +91,7 @@ class Communicator {
   void abort(const std::string& cause) const noexcept;
 
  private:
+  friend detail::Membership& detail::membership_of(const Communicator& world) noexcept;
   friend Communicator join(const Runtime& runtime);
   friend Communicator join(const Runtime& runtime, const Peers& peers);
 

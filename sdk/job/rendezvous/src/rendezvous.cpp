@@ -10,6 +10,7 @@
 #include <lockstep/os/launcher.hpp>
 #include <lockstep/os/own_descriptor.hpp>
 #include <lockstep/os/text.hpp>
+#include <lockstep/rendezvous/generation.hpp>
 #include <lockstep/rendezvous/launchers.hpp>
 #include <lockstep/rendezvous/network.hpp>
 #include <lockstep/rendezvous/rendezvous.hpp>
@@ -21,13 +22,19 @@ namespace lockstep::detail {
 namespace {
 
 // A socket's name is held until its process ends, however that ends.
+std::string name_of_rank(const Rendezvous& rendezvous) {
+  return fmt::format("{}-rank-{}", rendezvous.credentials.job, rendezvous.place.rank);
+}
+
+bool try_to_claim_rank(const Rendezvous& rendezvous, os::OwnDescriptor& claim) {
+  if (claim.get() < 0) claim.reset(listen_locally(name_of_rank(rendezvous)));
+  return claim.get() >= 0;
+}
+
 void claim_rank(const Rendezvous& rendezvous, os::OwnDescriptor& claim) {
-  const std::string name =
-      fmt::format("{}-rank-{}", rendezvous.credentials.job, rendezvous.place.rank);
-  if (claim.get() < 0) claim.reset(listen_locally(name));
-  if (claim.get() >= 0) return;
+  if (try_to_claim_rank(rendezvous, claim)) return;
   os::OwnDescriptor other;
-  other.reset(connect_locally(name));
+  other.reset(connect_locally(name_of_rank(rendezvous)));
   throw Error(ErrorCode::failed,
               fmt::format("process {} is rank {} already. For a program that a rank starts to be a "
                           "job of its own, give it LOCKSTEP_WORLD_SIZE=1.",
@@ -128,7 +135,11 @@ std::shared_ptr<const Rendezvous> rendezvous_of_job(const Settings& settings) {
   rendezvous->place = settings.placement;
   const os::Launcher launcher = os::read_launcher();
   if (launcher == os::Launcher::lockstep) find_launcher(*rendezvous);
-  if (rendezvous->place.world_size == 1) return rendezvous;
+  // A rank's child that is a job of its own has the same variables.
+  rendezvous->heals = rendezvous->has_launcher &&
+                      os::variable(kHealVariable) == std::to_string(rendezvous->place.world_size) &&
+                      try_to_claim_rank(*rendezvous, known.claim);
+  if (rendezvous->place.world_size == 1 && !rendezvous->heals) return rendezvous;
   if (!rendezvous->has_launcher) find_rank_zero(*rendezvous, launcher, settings);
   claim_rank(*rendezvous, known.claim);
   if (!rendezvous->has_launcher && rendezvous->place.rank == 0) serve(*rendezvous);

@@ -120,8 +120,11 @@ class StoreClient::Connection {
 };
 
 StoreClient::StoreClient(Settings job, std::shared_ptr<const Rendezvous> rendezvous,
-                         std::vector<int> members)
-    : settings_(std::move(job)), rendezvous_(std::move(rendezvous)), members_(std::move(members)) {
+                         std::vector<int> members, int generation)
+    : settings_(std::move(job)),
+      rendezvous_(std::move(rendezvous)),
+      members_(std::move(members)),
+      generation_(generation) {
   Placement& place = settings_.placement = rendezvous_->place;
   if (!members_.empty()) {
     place.rank = static_cast<int>(std::ranges::find(members_, place.rank) - members_.begin());
@@ -154,10 +157,10 @@ bool StoreClient::join(std::string& obstacle) {
   obstacle = "it does not answer, or is still at an earlier program";
   std::string value = rendezvous_->has_joined.test() ? "again" : "";
   try {
-    return connection_->ask(
-               StoreVerb::join, rendezvous_->place.rank,
-               fmt::to_string(fmt::join(std::set(members_.begin(), members_.end()), " ")),
-               value) == StoreVerb::done;
+    return connection_->ask(StoreVerb::join, rendezvous_->place.rank,
+                            fmt::format("{}: {}", generation_,
+                                        fmt::join(std::set(members_.begin(), members_.end()), " ")),
+                            value) == StoreVerb::done;
   } catch (const plugin::Error&) {
     return false;
   }
@@ -237,6 +240,25 @@ void StoreClient::heartbeat(const Rendezvous& rendezvous, const std::string& bac
                             bool has_got_on, const std::string& activity) noexcept {
   Connection::report(rendezvous, StoreVerb::heartbeat, fmt::format("{:d}{}", has_got_on, backend),
                      activity);
+}
+
+void StoreClient::report_fault(const Rendezvous& rendezvous, const std::string& cause) noexcept {
+  Connection::report(rendezvous, StoreVerb::fault, "", cause);
+}
+
+LauncherClient::LauncherClient(const Rendezvous& rendezvous, Seconds timeout)
+    : rank_(rendezvous.place.rank) {
+  std::string obstacle;
+  const int socket = reach(rendezvous, timeout, obstacle);
+  if (socket < 0) throw StoreClient::Connection::unreachable(true, LKS_PEER_FAILED, obstacle);
+  connection_ = std::make_unique<StoreClient::Connection>(rendezvous, socket, timeout);
+}
+
+LauncherClient::~LauncherClient() = default;
+
+std::string LauncherClient::call(std::string text) {
+  if (connection_->ask(StoreVerb::call, rank_, "", text)) return text;
+  throw StoreClient::Connection::unreachable(true, LKS_TIMEOUT, "it does not answer");
 }
 
 }  // namespace lockstep::detail

@@ -11,12 +11,14 @@
 namespace lockstep::detail {
 
 enum class StoreVerb : std::uint32_t {
-  join,  // `rank` is the sender's own. The key names a group, or is empty for the whole job. The
+  join,  // `rank` is the sender's own. The key names a generation and a group. The
          // value is empty unless the sender's process has joined before.
   put,
   get,        // `rank` is the one that puts the key.
   blame,      // Needs no join. `rank` has failed because of the rank whose number the key spells.
   heartbeat,  // Needs no join. The key is 1 if `rank` has progressed, or 0, and then its backend.
+  fault,      // Needs no join. The hardware of `rank` is faulty, as the value says.
+  call,       // Needs no join. The launcher itself answers the value.
   done,       // A reply, with the value if there is one.
   gone,       // A reply: the value will never come. To a join: the store is an earlier program's.
 };

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <charconv>
+#include <deque>
 #include <map>
 #include <mutex>
 #include <set>
@@ -56,9 +57,22 @@ class StoreServer::Service {
     });
   }
 
+  void add_rank() {
+    asio::post(context_, [this] { ranks_.emplace_back(); });
+  }
+
+  void answer(std::uint64_t caller, std::string text) {
+    asio::post(context_, [this, caller, text = std::move(text)] {
+      if (const auto entry = callers_.extract(caller)) reply(entry.mapped(), StoreVerb::done, text);
+    });
+  }
+
   // What the ranks have said of themselves.
   struct Reports {
     std::map<int, int> culprits;
+    std::map<int, std::string> faults;
+    std::deque<Call> calls;
+    std::function<void()> notify;
     std::map<int, Heartbeat> heartbeats;
     std::chrono::steady_clock::time_point progress;
     std::string backend;
@@ -87,6 +101,7 @@ class StoreServer::Service {
     StoreHeader header{};  // Of the request, and then of its reply.
     std::string body;      // Likewise.
     char peeked = 0;
+    std::optional<Call> call;  // Its latest, with no text.
   };
   using ClientPtr = std::shared_ptr<Client>;
 
@@ -172,12 +187,32 @@ class StoreServer::Service {
       std::from_chars(key.data(), key.data() + key.size(), culprit);
       if (is_rank(culprit))
         with_reports([&](Reports& reports) { reports.culprits[request.rank] = culprit; });
+    } else if (request.verb == StoreVerb::fault) {
+      with_reports([&](Reports& reports) { reports.faults.emplace(request.rank, client->body); });
     } else {
-      return false;
+      return request.verb == StoreVerb::call && !client->body.empty() && keep_call(client);
     }
     if (request.verb != StoreVerb::get) reply(client, StoreVerb::done, "");
     answer_gets();
     return true;
+  }
+
+  bool keep_call(const ClientPtr& client) {
+    const Call call{client->call ? client->call->caller : ++latest_caller_, client->header.rank,
+                    ""};
+    if (!pass_on({call.caller, call.rank, client->body})) return false;
+    client->call = call;
+    callers_[call.caller] = client;
+    return true;
+  }
+
+  bool pass_on(Call call) {
+    return with_reports([&](Reports& reports) {
+      if (!reports.notify) return false;
+      if (reports.calls.empty()) reports.notify();
+      reports.calls.push_back(std::move(call));
+      return true;
+    });
   }
 
   void wait_for_value(const ClientPtr& client) {
@@ -220,6 +255,7 @@ class StoreServer::Service {
   }
 
   void drop(const Client& client) {
+    if (client.call) pass_on(*client.call);
     if (client.rank < 0) return;
     open_joins -= ranks_[client.rank].open_joins.erase(client.join);
     answer_gets();
@@ -236,6 +272,8 @@ class StoreServer::Service {
   std::vector<Rank> ranks_;
   std::map<std::tuple<Join, int, std::string>, std::string> values_;  // By join, rank and key.
   std::set<ClientPtr> waiting_;
+  std::map<std::uint64_t, ClientPtr> callers_;  // Those that wait for an answer.
+  std::uint64_t latest_caller_ = 0;
 
   std::mutex mutex_;
   Reports reports_;  // Guarded by mutex_.
@@ -259,6 +297,35 @@ void StoreServer::wait_until_idle(std::chrono::duration<double> limit) const {
 }
 
 void StoreServer::mark_ended(int rank) { service_->mark_ended(rank); }
+
+void StoreServer::add_rank() { service_->add_rank(); }
+
+void StoreServer::forget_culprits() {
+  service_->with_reports([](auto& reports) { reports.culprits.clear(); });
+}
+
+std::optional<std::string> StoreServer::fault_of(int rank) const {
+  return service_->with_reports([&](auto& reports) {
+    return reports.faults.contains(rank) ? std::optional(reports.faults[rank]) : std::nullopt;
+  });
+}
+
+void StoreServer::allow_calls(std::function<void()> notify) {
+  service_->with_reports([&](auto& reports) { reports.notify = std::move(notify); });
+}
+
+std::optional<StoreServer::Call> StoreServer::take_call() {
+  return service_->with_reports([](auto& reports) -> std::optional<Call> {
+    if (reports.calls.empty()) return std::nullopt;
+    Call first = std::move(reports.calls.front());
+    reports.calls.pop_front();
+    return first;
+  });
+}
+
+void StoreServer::answer(std::uint64_t caller, std::string text) {
+  service_->answer(caller, std::move(text));
+}
 
 std::optional<int> StoreServer::culprit_of(int rank) const {
   return service_->with_reports([&](auto& reports) {

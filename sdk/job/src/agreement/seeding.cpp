@@ -4,6 +4,7 @@
 
 #include <lockstep/detail/backend.hpp>
 #include <lockstep/detail/sharing.hpp>
+#include <lockstep/detail/transaction.hpp>
 #include <lockstep/seeding.hpp>
 
 namespace lockstep {
@@ -21,6 +22,8 @@ std::uint64_t seed_everything(const Communicator& world, std::optional<std::uint
                 fmt::format("drew the seed {0}. To repeat this job, set LOCKSTEP_SEED={0}", drawn));
     return drawn;
   };
+  // The launcher gives a replacement the seed that was drawn, unless a later one has overruled it.
+  if (!seed && detail::is_replacement(world)) seed = 0;
   const std::uint64_t chosen = seed ? *seed : detail::on_rank_zero(world, draw).as<std::uint64_t>();
   detail::reseed(runtime, chosen, !seed, per_rank);
   return chosen;

@@ -3,6 +3,7 @@
 #include <lockstep/creation.hpp>
 #include <lockstep/detail/backend.hpp>
 #include <lockstep/detail/sharing.hpp>
+#include <lockstep/detail/transaction.hpp>
 
 #include "states/state_codec.hpp"
 
@@ -48,7 +49,7 @@ Json unpack(std::span<const std::uint8_t> padded) {
 }  // namespace
 
 State broadcast_state(const Communicator& world, const State& state) {
-  if (world.size() == 1) return state;
+  if (is_alone(world)) return state;
   NamedTensors tensors;
   Bytes bytes = world.rank() == 0 ? Json::to_cbor(outline_of(state, tensors)) : Bytes();
   bytes.resize(room_for(world, bytes));
@@ -62,7 +63,7 @@ State broadcast_state(const Communicator& world, const State& state) {
 }
 
 std::vector<State> gather_states(const Communicator& world, const State& own) {
-  if (world.size() == 1) return {own};
+  if (is_alone(world)) return {own};
   const Runtime& runtime = world.runtime();
   NamedTensors tensors;
   Json outline = outline_of(own, tensors);
@@ -88,7 +89,7 @@ std::vector<State> gather_states(const Communicator& world, const State& own) {
 }
 
 State on_rank_zero(const Communicator& world, const std::function<State()>& function) {
-  if (world.size() == 1) return function();
+  if (is_alone(world)) return world.rank() == 0 ? function() : State();
   State outcome;
   try {
     if (world.rank() == 0) outcome["result"] = function();
@@ -107,7 +108,7 @@ State on_rank_zero(const Communicator& world, const std::function<State()>& func
 
 void check_agreement(const Communicator& world,
                      std::initializer_list<std::pair<std::string_view, std::uint64_t>> settings) {
-  if (world.size() == 1) return;
+  if (is_alone(world)) return;
   std::vector<std::int64_t> own;
   for (const auto& [name, value] : settings) own.push_back(static_cast<std::int64_t>(value));
   const auto all = world.all_gather(tensor(world.runtime(), own)).to_vector<std::int64_t>();
@@ -142,7 +143,7 @@ void ControlChannel::abort(const std::string& cause) const noexcept {
 }
 
 Bytes ControlChannel::poll(const Bytes& own) {
-  if (world_.size() == 1) return own;
+  if (is_alone(world_)) return own;
   const Tensor votes = tensor(carrier().runtime(), own);
   carrier().all_reduce(votes, Reduction::max);
   keep_pace(votes.runtime(), votes.buffer());
@@ -151,7 +152,7 @@ Bytes ControlChannel::poll(const Bytes& own) {
 
 // Ranks notice a collective that differs from theirs, and this one is like none of another call.
 void ControlChannel::enter_collective(std::string_view call) {
-  if (world_.size() == 1) return;
+  if (is_alone(world_)) return;
   try {
     const Tensor name = tensor(carrier().runtime(), Bytes(call.begin(), call.end()));
     carrier().all_reduce(name, Reduction::min);

@@ -10,6 +10,7 @@
 
 #include <lockstep/checkpoints.hpp>
 #include <lockstep/detail/sharing.hpp>
+#include <lockstep/detail/transaction.hpp>
 
 #include "checkpoints/checkpoint_format.hpp"
 #include "checkpoints/checkpoint_paths.hpp"
@@ -51,9 +52,15 @@ fs::path made(const fs::path& folder) {
 
 class CheckpointStore::Folder {
  public:
-  Folder(const fs::path& given, Retention retention, Runtime runtime)
-      : path(made(given)), retention_(retention), runtime_(std::move(runtime)) {
-    take();
+  Folder(const fs::path& given, Retention retention, const Communicator& world, bool is_successor)
+      : path(made(given)),
+        job_(detail::healing_job_name(world)),
+        retention_(retention),
+        runtime_(world.runtime()) {
+    take(is_successor);
+    if (const auto all = is_successor ? list_checkpoints(path) : std::vector<CheckpointInfo>();
+        !all.empty())
+      inherited = all.back();
   }
 
   Folder(const Folder&) = delete;
@@ -97,12 +104,13 @@ class CheckpointStore::Folder {
 
   void save(std::int64_t step, const State& state, std::optional<double> score, bool is_async) {
     writing.wait();
+    is_behind = false;
     if (!lock_->is_held()) {
       runtime_.log(LogLevel::warning,
                    fmt::format("{} or its lock was removed while this job ran. It is made again.",
                                path.string()));
       made(path);
-      take();
+      take(false);
     }
     detail::NamedTensors tensors;
     detail::Json json = detail::encode(state, tensors);
@@ -125,6 +133,8 @@ class CheckpointStore::Folder {
   }
 
   const fs::path path;
+  std::optional<CheckpointInfo> inherited;  // The newest of an earlier rank 0, until the next save.
+  bool is_behind = false;
   detail::BackgroundWrite writing;  // While it runs, no other thread touches the members.
 
  private:
@@ -147,11 +157,18 @@ class CheckpointStore::Folder {
     contents_.checkpoints.emplace(++contents_.highest, target);
     scores_.emplace(contents_.highest, score);
     detail::sync_folder(path);
-    if (lock_->is_held()) tidy();
+    if (!lock_->is_held()) return;
+    // The earlier rank 0 may have come as far before it was lost.
+    if (const auto twin = std::exchange(inherited, std::nullopt);
+        twin && twin->step == step && (score || !twin->score)) {
+      fs::rename(twin->path, path / ".trash", ignored);
+      fs::remove_all(path / ".trash");
+    }
+    tidy();
   }
 
-  void take() {
-    lock_ = std::make_unique<detail::FolderLock>(path);
+  void take(bool is_successor) {
+    lock_ = std::make_unique<detail::FolderLock>(path, job_, is_successor);
     fs::remove_all(path / ".draft");
     fs::remove_all(path / ".trash");
     contents_ = contents_of(path);
@@ -203,6 +220,7 @@ class CheckpointStore::Folder {
   }
 
   std::unique_ptr<detail::FolderLock> lock_;
+  const std::string job_;
   const Retention retention_;
   const Runtime runtime_;
   detail::HostCopy copy_;
@@ -213,7 +231,7 @@ class CheckpointStore::Folder {
 };
 
 CheckpointStore::CheckpointStore(Communicator world, const fs::path& folder, Retention retention)
-    : world_(std::move(world)), path_(detail::with_home(folder)) {
+    : world_(std::move(world)), path_(detail::with_home(folder)), retention_(retention) {
   if (retention.last < 1 || retention.best < 0) {
     throw Error(
         ErrorCode::invalid_setting,
@@ -221,8 +239,8 @@ CheckpointStore::CheckpointStore(Communicator world, const fs::path& folder, Ret
                     retention.last, retention.best));
   }
   std::ignore = detail::on_rank_zero(world_, [&] {
-    folder_ = in_folder(
-        folder, [&] { return std::make_unique<Folder>(path_, retention, world_.runtime()); });
+    folder_ = in_folder(folder,
+                        [&] { return std::make_unique<Folder>(path_, retention, world_, false); });
     return State();
   });
 }
@@ -233,7 +251,7 @@ CheckpointStore::~CheckpointStore() = default;
 
 std::optional<Checkpoint> CheckpointStore::load_latest() {
   const State found = detail::on_rank_zero(world_, [&]() -> State {
-    const auto latest = folder_->load_latest();
+    const auto latest = own_folder()->load_latest();
     if (!latest) return {};
     return {{"name", latest->path.filename().string()},
             {"step", latest->step},
@@ -248,13 +266,29 @@ std::optional<Checkpoint> CheckpointStore::load_latest() {
   return checkpoint;
 }
 
+CheckpointStore::Folder* CheckpointStore::own_folder() {
+  if (folder_ || world_.rank() != 0) return folder_.get();
+  folder_ =
+      in_folder(path_, [&] { return std::make_unique<Folder>(path_, retention_, world_, true); });
+  folder_->is_behind = latest_step_ > (folder_->inherited ? folder_->inherited->step : -1);
+  return folder_.get();
+}
+
+bool detail::has_lost_save(CheckpointStore& store) {
+  return store.own_folder() != nullptr && store.folder_->is_behind;
+}
+
 void CheckpointStore::save(std::int64_t step, const State& state, std::optional<double> score) {
-  if (folder_) in_folder(folder_->path, [&] { folder_->save(step, state, score, false); });
+  if (Folder* folder = own_folder())
+    in_folder(folder->path, [&] { folder->save(step, state, score, false); });
+  latest_step_ = step;
 }
 
 void CheckpointStore::async_save(std::int64_t step, const State& state,
                                  std::optional<double> score) {
-  if (folder_) in_folder(folder_->path, [&] { folder_->save(step, state, score, true); });
+  if (Folder* folder = own_folder())
+    in_folder(folder->path, [&] { folder->save(step, state, score, true); });
+  latest_step_ = step;
 }
 
 bool CheckpointStore::is_saving() { return folder_ && folder_->writing.is_running(); }

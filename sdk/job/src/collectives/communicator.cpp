@@ -5,6 +5,7 @@
 
 #include <lockstep/collectives/call.hpp>
 #include <lockstep/communicator.hpp>
+#include <lockstep/detail/backend.hpp>
 
 #include "checks.hpp"
 #include "collectives/membership.hpp"
@@ -49,6 +50,17 @@ void check_apart(std::string_view call, const Tensor& x, const Tensor& y) {
     refuse(call, "the input {} and the output {} overlap", describe(x), describe(y));
 }
 
+bool is_replacement(const Membership& membership) {
+  return membership.healing() != nullptr && membership.healing()->is_replacement();
+}
+
+Membership& with_peers(Membership& membership) {
+  if (!is_replacement(membership)) return membership.current();
+  throw Error(ErrorCode::unsupported,
+              "this process replaces a lost rank, and the job is far ahead of it. Until it has "
+              "joined, between two steps, it can make no collective but barrier and shard_sum.");
+}
+
 void in_place(Membership& membership, const lks_collective& collective, const Tensor& x,
               Access access) {
   const Use use{&x.buffer(), access};
@@ -66,53 +78,71 @@ void from_to(Membership& membership, const lks_collective& collective, const Ten
 
 }  // namespace
 
+Membership& detail::membership_of(const Communicator& world) noexcept { return *world.membership_; }
+
 const Runtime& Communicator::runtime() const noexcept { return membership_->runtime(); }
-int Communicator::rank() const noexcept { return membership_->place().rank; }
-int Communicator::size() const noexcept { return membership_->place().world_size; }
+
+int Communicator::rank() const noexcept {
+  const detail::HealingState* healing = membership_->healing();
+  return healing != nullptr ? healing->rank() : membership_->place().rank;
+}
+
+int Communicator::size() const noexcept {
+  const detail::HealingState* healing = membership_->healing();
+  return healing != nullptr ? healing->size() : membership_->place().world_size;
+}
 
 Communicator Communicator::group(const std::vector<int>& ranks) const {
-  std::vector<int> members;
   for (const int member : ranks) {
     if (std::ranges::count(ranks, member) > 1) refuse("group", "rank {} is named twice", member);
-    members.push_back(membership_->in_job(checked_rank(*this, "group", member)));
+    checked_rank(*this, "group", member);
   }
   if (std::ranges::count(ranks, rank()) == 0)
     refuse("group", "only its members may call this, and rank {} is none", rank());
-  return Communicator(detail::join_group(runtime(), membership_->rendezvous(), std::move(members)));
+  return Communicator(detail::join_group(with_peers(*membership_), ranks));
 }
 
 void Communicator::abort(const std::string& cause) const noexcept {
-  membership_->abort(cause.c_str());
+  // The launcher hears of it first, so that the peers do not take it for a fault to be healed.
+  if (const detail::HealingState* healing = membership_->healing()) {
+    plugin::ErrorSlot ignored;
+    plugin::guard(&ignored, [&] {
+      detail::check_usable(runtime());
+      healing->call({{"is", "abort"}});
+    });
+  }
+  membership_->latest()->abort(cause.c_str());
 }
 
-void Communicator::barrier() const { membership_->barrier(); }
+void Communicator::barrier() const { membership_->current().barrier(); }
 
 void Communicator::broadcast(const Tensor& x, int root) const {
   lks_collective collective = collective_of(LKS_BROADCAST, x);
   collective.root = checked_rank(*this, "broadcast", root);
-  in_place(*membership_, collective, x, root == rank() ? Access::read : Access::write);
+  in_place(with_peers(*membership_), collective, x, root == rank() ? Access::read : Access::write);
 }
 
 void Communicator::all_reduce(const Tensor& x, Reduction reduction) const {
-  in_place(*membership_, collective_of(LKS_ALL_REDUCE, x, reduction), x, Access::update);
+  in_place(with_peers(*membership_), collective_of(LKS_ALL_REDUCE, x, reduction), x,
+           Access::update);
 }
 
 void Communicator::reduce(const Tensor& x, int root, Reduction reduction) const {
   lks_collective collective = collective_of(LKS_REDUCE, x, reduction);
   collective.root = checked_rank(*this, "reduce", root);
-  in_place(*membership_, collective, x, root == rank() ? Access::update : Access::read);
+  in_place(with_peers(*membership_), collective, x, root == rank() ? Access::update : Access::read);
 }
 
 Tensor Communicator::reduce_scatter(const Tensor& x, Reduction reduction, Into y) const {
   Tensor out = detail::result("reduce_scatter", y, x, row_for_each_rank(*this, "reduce_scatter", x),
                               x.type());
-  from_to(*membership_, collective_of(LKS_REDUCE_SCATTER, out, reduction), x, out);
+  from_to(with_peers(*membership_), collective_of(LKS_REDUCE_SCATTER, out, reduction), x, out);
   return out;
 }
 
 Tensor Communicator::all_gather(const Tensor& x, Into y) const {
   Tensor out = detail::result("all_gather", y, x, x.shape().prepend(size()), x.type());
-  from_to(*membership_, collective_of(LKS_ALL_GATHER, x), x, out);
+  from_to(with_peers(*membership_), collective_of(LKS_ALL_GATHER, x), x, out);
   return out;
 }
 
@@ -120,20 +150,20 @@ Tensor Communicator::all_to_all(const Tensor& x, Into y) const {
   lks_collective collective = collective_of(LKS_ALL_TO_ALL, x);
   collective.count = row_for_each_rank(*this, "all_to_all", x).elements();
   Tensor out = detail::result_like("all_to_all", y, x);
-  from_to(*membership_, collective, x, out);
+  from_to(with_peers(*membership_), collective, x, out);
   return out;
 }
 
 void Communicator::send(const Tensor& x, int to) const {
   lks_collective collective = collective_of(LKS_SEND, x);
   collective.to = checked_peer(*this, "send", to);
-  in_place(*membership_, collective, x, Access::read);
+  in_place(with_peers(*membership_), collective, x, Access::read);
 }
 
 void Communicator::receive(const Tensor& y, int from) const {
   lks_collective collective = collective_of(LKS_RECEIVE, y);
   collective.from = checked_peer(*this, "receive", from);
-  in_place(*membership_, collective, y, Access::write);
+  in_place(with_peers(*membership_), collective, y, Access::write);
 }
 
 void Communicator::send_receive(const Tensor& x, int to, const Tensor& y, int from) const {
@@ -143,10 +173,11 @@ void Communicator::send_receive(const Tensor& x, int to, const Tensor& y, int fr
   collective.to = checked_rank(*this, "send_receive", to);
   collective.from = checked_rank(*this, "send_receive", from);
   collective.receive_count = y.elements();
-  from_to(*membership_, collective, x, y);
+  from_to(with_peers(*membership_), collective, x, y);
 }
 
 Range Communicator::shards_held(int shards) const {
+  if (shards >= 1 && is_replacement(*membership_)) return {0, shards};
   if (shards >= size()) return part_of(shards, size(), rank());
   throw Error(
       ErrorCode::invalid_setting,
@@ -173,7 +204,7 @@ Tensor Communicator::shard_sum(std::span<const Tensor> held, int shards, Into y)
   uses.push_back({&out.buffer(), Access::write});
   lks_collective collective = collective_of(LKS_SHARD_SUM, out);
   collective.shards = shards;
-  membership_->submit(collective, uses, static_cast<int>(count), static_cast<int>(count));
+  membership_->current().submit(collective, uses, static_cast<int>(count), static_cast<int>(count));
   return out;
 }
 

@@ -21,6 +21,7 @@ namespace lockstep {
 namespace {
 
 using detail::Channel;
+using detail::HealingState;
 using detail::Membership;
 using detail::StoreClient;
 
@@ -144,9 +145,11 @@ constexpr const char* kAborted = "its Env was aborted, by an exception or by abo
 void follow_life_cycle(const std::shared_ptr<Membership>& membership) {
   const auto on = [&](std::string_view event, void (*action)(Membership&)) {
     membership->runtime().events()[event].listen(
-        {"", [membership, action](const std::any&) { action(*membership); }});
+        {"", [membership, action](const std::any&) { action(*membership->latest()); }});
   };
   on(kEnvClosing, [](Membership& self) {
+    if (self.healing() != nullptr && self.generation() != self.healing()->generation_number())
+      return;
     try {
       self.runtime().wait();
       self.barrier();
@@ -189,36 +192,64 @@ class Groups {
   mutable std::vector<std::shared_ptr<Membership>> groups_;  // Guarded by mutex_.
 };
 
-}  // namespace
-
-std::shared_ptr<Membership> detail::join_group(const Runtime& runtime,
-                                               const std::shared_ptr<const Rendezvous>& rendezvous,
-                                               std::vector<int> members) {
+// `members` are empty for all ranks that the job has started with.
+std::shared_ptr<Membership> join_members(
+    const Runtime& runtime, const std::shared_ptr<const detail::Rendezvous>& rendezvous,
+    const std::vector<int>& members, int generation, bool is_group) {
   return joining(runtime, rendezvous.get(), [&] {
-    start_heartbeat(runtime, rendezvous);
-    StoreClient store(runtime.settings(), rendezvous, members);
-    if (!members.empty()) check_order(store);
+    detail::start_heartbeat(runtime, rendezvous);
+    StoreClient store(runtime.settings(), rendezvous, members, generation);
+    if (is_group) check_order(store);
     check_backends(runtime, store);
-    const Topology topology = read_topology(store);
-    if (members.empty()) divide_processors(runtime, store);
+    const detail::Topology topology = read_topology(store);
+    if (!is_group) divide_processors(runtime, store);
     auto membership = std::make_shared<Membership>(runtime, open_backend(runtime, store, topology),
-                                                   store, topology);
-    members.empty() ? follow_life_cycle(membership) : attachment<Groups>(runtime).add(membership);
+                                                   store, topology, generation);
+    if (HealingState* healing = HealingState::of(rendezvous, runtime.settings())) {
+      if (!is_group) membership->follow(healing);
+      healing->on_end_of(generation, [weak = std::weak_ptr(membership)] {
+        if (const auto own = weak.lock())
+          own->abort("the job has lost a rank, or has been resized");
+      });
+    }
     return membership;
   });
 }
 
+}  // namespace
+
+std::shared_ptr<Membership> detail::join_whole_job(
+    const Runtime& runtime, const std::shared_ptr<const Rendezvous>& rendezvous) {
+  check_usable(runtime);
+  const HealingState* healing = HealingState::of(rendezvous, runtime.settings());
+  Generation generation = healing != nullptr ? healing->generation() : Generation();
+  if (generation.number == 0) generation.members.clear();
+  return join_members(runtime, rendezvous, generation.members, generation.number, false);
+}
+
+std::shared_ptr<Membership> detail::join_group(const Membership& whole, std::vector<int> members) {
+  for (int& member : members) member = whole.in_job(member);
+  auto group = join_members(whole.runtime(), whole.rendezvous(), members, whole.generation(), true);
+  attachment<Groups>(whole.runtime()).add(group);
+  return group;
+}
+
 Communicator join(const Runtime& runtime) {
-  const auto rendezvous =
-      joining(runtime, nullptr, [&] { return detail::rendezvous_of_job(runtime.settings()); });
-  return Communicator(detail::join_group(runtime, rendezvous, {}));
+  const auto membership = detail::join_whole_job(
+      runtime,
+      joining(runtime, nullptr, [&] { return detail::rendezvous_of_job(runtime.settings()); }));
+  follow_life_cycle(membership);
+  return Communicator(membership);
 }
 
 Communicator join(const Runtime& runtime, const Peers& peers) {
-  const auto rendezvous = joining(runtime, nullptr, [&] {
-    return detail::rendezvous_of({peers.rank, peers.size, peers.all_gather}, runtime.settings());
-  });
-  return Communicator(detail::join_group(runtime, rendezvous, {}));
+  const auto membership =
+      detail::join_whole_job(runtime, joining(runtime, nullptr, [&] {
+                               return detail::rendezvous_of(
+                                   {peers.rank, peers.size, peers.all_gather}, runtime.settings());
+                             }));
+  follow_life_cycle(membership);
+  return Communicator(membership);
 }
 
 }  // namespace lockstep

@@ -46,11 +46,12 @@ std::unique_ptr<Channel> open_host(StoreClient& store, const Topology& topology)
 }  // namespace
 
 Membership::Membership(const Runtime& runtime, std::unique_ptr<Channel> backend, StoreClient& store,
-                       const Topology& topology)
+                       const Topology& topology, int generation)
     : runtime_(runtime),
       rendezvous_(store.rendezvous()),
       place_(store.settings().placement),
       members_(store.members()),
+      generation_(generation),
       backend_(std::move(backend)),
       on_stream_(backend_ && is_asynchronous(runtime)),
       host_(!backend_ || (on_stream_ && place_.world_size > 1) ? open_host(store, topology)
@@ -58,6 +59,22 @@ Membership::Membership(const Runtime& runtime, std::unique_ptr<Channel> backend,
       turn_(on_stream_ ? attachment<DeviceTurn>(runtime).get(runtime)
                        : std::make_shared<const Buffer>(runtime.allocate(0))),
       collective_ids_(topology.number << 32U) {}
+
+std::shared_ptr<Membership> Membership::latest() {
+  const std::scoped_lock lock(mutex_);
+  return successor_ ? successor_ : shared_from_this();
+}
+
+Membership& Membership::rejoined() {
+  if (!healing_->is_in_transaction) healing_->has_loose_calls = true;
+  const std::shared_ptr<Membership> last = latest();
+  if (last->generation_ == healing_->generation_number()) return *last;
+  last->leave();
+  std::shared_ptr<Membership> next = join_whole_job(runtime_, rendezvous_);
+  const std::scoped_lock lock(mutex_);
+  successor_ = std::move(next);
+  return *successor_;
+}
 
 const Buffer& Membership::turn_with(std::vector<Buffer>& turns, int peer) {
   turns.resize(place_.world_size);

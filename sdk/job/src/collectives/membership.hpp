@@ -15,6 +15,7 @@
 
 #include "collectives/channel.hpp"
 #include "collectives/comparison.hpp"
+#include "collectives/healing_state.hpp"
 
 namespace lockstep::detail {
 
@@ -22,7 +23,19 @@ class Membership : public std::enable_shared_from_this<Membership> {
  public:
   // Called by all ranks together. With no channel of the backend, collectives are staged.
   Membership(const Runtime& runtime, std::unique_ptr<Channel> backend, StoreClient& store,
-             const Topology& topology);
+             const Topology& topology, int generation);
+
+  // Null unless this is of the whole job, and that heals.
+  [[nodiscard]] HealingState* healing() const noexcept { return healing_; }
+  void follow(HealingState* healing) noexcept { healing_ = healing; }
+  [[nodiscard]] int generation() const noexcept { return generation_; }
+
+  // This one, or else the one that has taken its place. One thread at a time, since it joins the
+  // members of a new generation, which must all call it.
+  [[nodiscard]] Membership& current() { return healing_ == nullptr ? *this : rejoined(); }
+
+  // Likewise, but it is thread-safe, and may be of a generation that is over.
+  [[nodiscard]] std::shared_ptr<Membership> latest();
 
   [[nodiscard]] const Runtime& runtime() const noexcept { return runtime_; }
 
@@ -58,6 +71,7 @@ class Membership : public std::enable_shared_from_this<Membership> {
   void give_up(const InstructionError& error) noexcept;
 
  private:
+  [[nodiscard]] Membership& rejoined();
   [[nodiscard]] const Buffer& turn_with(std::vector<Buffer>& turns, int peer);
 
   const Runtime runtime_;
@@ -65,6 +79,8 @@ class Membership : public std::enable_shared_from_this<Membership> {
   const std::shared_ptr<const Rendezvous> rendezvous_;
   const Placement place_;
   const std::vector<int> members_;  // Empty for the whole job.
+  const int generation_;
+  HealingState* healing_ = nullptr;
   const std::unique_ptr<Channel> backend_;
   const bool on_stream_;                 // The backend only enqueues its collectives.
   const std::unique_ptr<Channel> host_;  // Stages the data, or else supervises. May be null.
@@ -81,12 +97,14 @@ class Membership : public std::enable_shared_from_this<Membership> {
   std::atomic<bool> was_aborted_{false};
   std::atomic<bool> has_failed_{false};  // Saves each call the mutex.
   std::mutex mutex_;
-  std::exception_ptr failure_;  // Guarded by mutex_.
+  std::exception_ptr failure_;             // Guarded by mutex_.
+  std::shared_ptr<Membership> successor_;  // Likewise.
 };
 
-// Called by all the members together. With none, those are all ranks of the job.
-[[nodiscard]] std::shared_ptr<Membership> join_group(
-    const Runtime& runtime, const std::shared_ptr<const Rendezvous>& rendezvous,
-    std::vector<int> members);
+// Each is called by all the members together.
+[[nodiscard]] std::shared_ptr<Membership> join_whole_job(
+    const Runtime& runtime, const std::shared_ptr<const Rendezvous>& rendezvous);
+[[nodiscard]] std::shared_ptr<Membership> join_group(const Membership& whole,
+                                                     std::vector<int> members);
 
 }  // namespace lockstep::detail

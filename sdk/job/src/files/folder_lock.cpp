@@ -15,7 +15,11 @@
 
 namespace lockstep::detail {
 
-FolderLock::FolderLock(const std::filesystem::path& folder) : path_(folder / "lock") {
+FolderLock::FolderLock(const std::filesystem::path& folder, const std::string& job,
+                       bool is_successor)
+    : path_(folder / "lock") {
+  if (std::string word; is_successor && std::ifstream(path_) >> word >> word >> word && word == job)
+    unlink(path_.c_str());
   file_.reset(open(path_.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
   if (file_.get() < 0) refuse(std::generic_category().message(errno));
   // A job that has just been killed may need a moment to end.
@@ -27,7 +31,7 @@ FolderLock::FolderLock(const std::filesystem::path& folder) : path_(folder / "lo
   }
   std::random_device entropy;
   token_ = fmt::format("{:08x}{:08x}", entropy(), entropy());
-  const std::string text = fmt::format("{:<10}\n{}\n", getpid(), token_);
+  const std::string text = fmt::format("{:<10}\n{}\n{:<63}\n", getpid(), token_, job);
   const os::BlockedSignals blocked;
   // Synced, so that other hosts see it.
   if (write(file_.get(), text.data(), text.size()) != std::ssize(text) || fsync(file_.get()) != 0)

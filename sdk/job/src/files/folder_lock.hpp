@@ -15,8 +15,9 @@ namespace lockstep::detail {
 // finds that its own is gone.
 class FolderLock {
  public:
-  // Throws ErrorCode::bad_file if another has it.
-  explicit FolderLock(const std::filesystem::path& folder);
+  // Throws ErrorCode::bad_file if another has it. But a successor takes it from a holder of the
+  // same job, which that job has given up.
+  FolderLock(const std::filesystem::path& folder, const std::string& job, bool is_successor);
 
   // False if the file is gone. Throws ErrorCode::bad_file if another has taken the folder over.
   [[nodiscard]] bool is_held() const;

@@ -34,7 +34,7 @@ Setting kernel_setting(const Value& value) {
   const auto number = [&](auto amount) {
     return Setting{fmt::format("{}", amount), value.source, SettingKind::number};
   };
-  if (value.key == "device") return number(value.integer(0, INT32_MAX));
+  if (value.key == "device" || value.key == "audit") return number(value.integer(0, INT32_MAX));
   if (value.key == "threads") return number(value.integer(1, os::kMostThreads));
   if (value.key == "seed") return number(value.natural());
   if (value.key == "timeout") return number(value.seconds());

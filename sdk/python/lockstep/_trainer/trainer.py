@@ -75,10 +75,10 @@ class Trainer:
         # C++ only borrows all of these.
         self._driver = driver = driver_of(model, match_names)
         driver.steps_done = lambda: self.state.steps
-        self._shards = shards
         self._has_begun = False
         self._steppers = [driver.adopt(optimizer) for optimizer in self.optimizers]
         self._feed = Feed(reader_of(data, driver), checkpoints is not None)
+        self._feed.add_to_history()
         self._validation = [
             Measuring(each, driver, checkpoints is not None) for each in _evaluators(validation)
         ]

@@ -26,6 +26,7 @@ def variables_of_child() -> dict[str, str]:
         variables |= _ALONE
         variables.pop("LOCKSTEP_STORE", None)
         variables.pop("LOCKSTEP_HEARTBEAT", None)
+        variables.pop("LOCKSTEP_HEAL", None)
         if device := _device(settings, local_rank):
             variables["LOCKSTEP_DEVICE"] = str(device)
     return variables

@@ -35,6 +35,7 @@ class Buffers:
         self._spare: Values | None = None
         self._packed: Tensor | None = None  # Carries shard 0's to the other ranks.
         self._pieces: list[torch.Tensor] = []
+        self._generation = 0
 
     def find(self, modules: Mapping[str, torch.nn.Module]) -> None:
         """Looks for the buffers of these modules, whose keys go in front of the names."""
@@ -96,20 +97,21 @@ class Buffers:
             self._pack()
             copy_all(self._pieces, list(of_shard_zero.values()))
 
-    def keep_noted(self) -> None:
+    def share_noted(self) -> None:
         """All ranks call this together. Rank 0 has noted them, as it has shard 0."""
-        if not self.originals:
-            return
-        if _core.world.size > 1:
+        if self.originals and _core.world.size > 1:
             packed = [self._pack()]
             take_back(packed)
             _core.world.broadcast(packed[0])
             lend(packed)
+
+    def keep_noted(self) -> None:
         copy_all(list(self.originals.values()), self._pieces)
 
     @torch.inference_mode(False)
     def _pack(self) -> Tensor:
-        if self._packed is None:
+        if self._packed is None or self._generation != _core.generation():
+            self._generation = _core.generation()  # A broadcast that has failed leaves its mark.
             originals = self.originals.values()
             sizes = [-(-each.nbytes // _ALIGNMENT) * _ALIGNMENT for each in originals]
             self._packed = _core.zeros(sum(sizes), dtype=_core.Type.u8)

@@ -95,7 +95,7 @@ class TorchDriver(TorchBatches, SteppingDriver):
     def before_fit(self, options: _core.TrainOptions) -> Callable[[EventSource], None]:
         self._shards, self._sums = options.shards, GradientSums(options.shards)
         self._precision = options.precision
-        self._halves = HalvesCheck() if options.shards > 1 else None
+        self._halves = HalvesCheck() if options.shards > 1 and not _core.is_replacement() else None
         self._host_waits |= bool(options.checkpoints._values["on_exception"])
         _modes.turn_training_on(self.model)
         return self._after_train_begin
@@ -219,7 +219,12 @@ class TorchDriver(TorchBatches, SteppingDriver):
         return share(losses.expand(outputs._pass.samples).clone())
 
     def begin_sum(
-        self, control: _core.ControlChannel, step: int, last_shard: int, record: _core.Record | None
+        self,
+        control: _core.ControlChannel,
+        step: int,
+        last_shard: int,
+        record: _core.Record | None,
+        audit: _core.Audit | None,
     ) -> _core.StepEngine:
         self._step = step
         owned = {name for stepper in self.steppers for name in stepper.names()}
@@ -227,7 +232,7 @@ class TorchDriver(TorchBatches, SteppingDriver):
         self._sum = self._sums.of(
             control, {n: x for n, x in everything if n in owned and x.requires_grad}
         )
-        self._sum.begin(last_shard, record)
+        self._sum.begin(last_shard, record, audit)
         return self._sum.engine
 
     def add_shard(self, outputs: Outputs, factor: float) -> None:
@@ -245,6 +250,9 @@ class TorchDriver(TorchBatches, SteppingDriver):
         self._history.note(self._step, current.shard, loss)
         self.memory.buffers.recycle(copies)
         self._drop_gradients()
+
+    def end_sum(self) -> None:
+        self.memory.buffers.share_noted()
 
     def first_loss_not_finite(self) -> tuple[int, int] | None:
         return self._history.first_not_finite()
@@ -337,6 +345,8 @@ class TorchDriver(TorchBatches, SteppingDriver):
             self.model.get_submodule(rename(key.rpartition(".")[0])).set_extra_state(value)
         self._with_gradients = set(map(rename, state["have_gradients"]))
         self._saved_freezing = state.get("freezing", {})
+        if self._freezing:  # A replacement gets its state after train_begin.
+            self._freezing.redo(self._saved_freezing, rename)
         for name, values in state["transient"].items():
             if rename(name) in self.memory.transient:
                 self.memory.buffers.originals[rename(name)].copy_(values)

@@ -1,6 +1,6 @@
 """Evaluation in a user's own loop."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from lockstep import _core
 from lockstep._core import Mode
 from lockstep._data import Feed
 from lockstep._errors import wrong_argument
+from lockstep._healing import yielding_transaction
 from lockstep._seeding import generators_preserved, reseed, stream_for
 from lockstep.torch._batches import fresh
 from lockstep.torch._determinism import begin_shard
@@ -26,18 +27,34 @@ class EvaluationLoop:
         self._context = context
         self._feed = feed
         self._shard: Shard | None = None
-        self._places: list[tuple[int, int]] = []  # The batch and the shard of each that it gave.
+        # The batch and the shard of each that it gave, or None if a healing has made that void.
+        self._places: list[tuple[int, int] | None] = []
+        self._generation = 0
         self._tallies: dict[
             int, dict[str, torch.Tensor]
         ] = {}  # By shard: Σ weight · mean, Σ weight.
         self._metrics: dict[str, float] | None = None
 
     def __iter__(self) -> Iterator[Any]:
+        self._context.check_outside_shard("an evaluation")
+        self._places, self._metrics = [], None
+        order, metrics = self._feed.order, dict[str, float]()
+        before = order.save() if _core.heals() else None
+
+        def attempt() -> Generator[Any, None, None]:
+            order.load(before)
+            yield from self._go_through()
+            metrics.update(self._merged())
+
+        yield from yielding_transaction(attempt)
+        self._metrics = metrics
+
+    def _go_through(self) -> Generator[Any, None, None]:
         context = self._context
-        context.check_outside_shard("an evaluation")
         context.control.enter_collective("An evaluation")
         context.buffers.find(context.prepared.by_prefix())
-        self._places, self._tallies, self._metrics = [], {}, None
+        self._places, self._tallies = [None] * len(self._places), {}
+        self._generation = _core.generation()
         try:
             with generators_preserved(), evaluating(context.prepared.modules):
                 loader, shards = self._feed.native, context.shards
@@ -51,7 +68,6 @@ class EvaluationLoop:
                     number += 1
         finally:
             self._feed.reader.close()
-        self._metrics = self._merged()
 
     def _give(self, number: int, shard: Shard) -> Iterator[Any]:
         context = self._context
@@ -102,4 +118,4 @@ class EvaluationLoop:
         items = items if isinstance(items, torch.Tensor) else list(items)  # It may go through.
         self._context.check_outside_shard("gather")
         self._context.control.enter_collective("gather")
-        return gather_in_order(self._places, items)[1]
+        return gather_in_order(self._places, items, self._generation)[1]

@@ -34,13 +34,20 @@ def _concatenated(items: Sequence[Any]) -> Any:
     return torch.cat([torch.atleast_1d(item) for item in items])
 
 
-def gather_in_order(places: Sequence[Any], given: Iterable[Any]) -> tuple[list[Any], Any]:
-    """`places` sort the items of all ranks. Returns all places too."""
+def gather_in_order(
+    places: Sequence[Any], given: Iterable[Any], generation: int
+) -> tuple[list[Any], Any]:
+    """`places` sort the items of all ranks, which have made them in that generation. An item whose
+    place is None is left out. Returns all places too."""
+    if generation != _core.generation():
+        raise _core.Error("gather: the job's ranks have changed since the loop, and items are lost")
     if isinstance(given, torch.Tensor) or len(items := list(given)) != len(places):
         raise wrong_argument(
             f"gather takes a list with one item for each of the {len(places)} shards that the "
             "loop has given on this rank"
         )
-    everyone = from_all_ranks(list(zip(places, items, strict=True)))
+    everyone = from_all_ranks(
+        [pair for pair in zip(places, items, strict=True) if pair[0] is not None]
+    )
     pairs = sorted((pair for theirs in everyone for pair in theirs), key=lambda pair: pair[0])
     return [place for place, _ in pairs], _concatenated([item for _, item in pairs])

@@ -78,6 +78,7 @@ class GradientSum:
         self._scratch: list[_Bucket] = []
         self._last_shard = -1
         self._record: _core.Record | None = None
+        self._audit: _core.Audit | None = None
 
         # A re-entrant checkpoint has a backward pass of its own, so a parameter's gradient can
         # come in several parts. Buckets are filled early only after a pass that had none.
@@ -97,10 +98,12 @@ class GradientSum:
         ]
         weakref.finalize(self, _remove, handles)
 
-    def begin(self, last_shard: int, record: _core.Record | None) -> None:
+    def begin(
+        self, last_shard: int, record: _core.Record | None, audit: _core.Audit | None
+    ) -> None:
         """Buckets set off during the backward pass of `last_shard`, if there is one."""
         self.engine.begin()
-        self._record = record
+        self._record, self._audit = record, audit
         self._last_shard = last_shard if _core.world.size > 1 else -1
 
     def add_shard(
@@ -109,13 +112,17 @@ class GradientSum:
         """Adds the gradient of factor · weight · mean(losses), and returns that without the factor.
         Each `grad` must be None, and is left so. The weight is applied afterwards, in f32, so that
         it can overflow no f16."""
+        wide = losses.to(torch.promote_types(losses.dtype, torch.float32))
+        own = weighted(wide.detach().mean(), samples if weight is None else weight)
+        seed = torch.full_like(wide, factor * samples / wide.numel())
+        if self._audit and self._audit.open_shard(shard):
+            self._audit_copy(self._audit, wide, seed)
+            return own[0]
         self._shard = shard
         self._partial, self._adds = self.engine.open(shard)
         shared = self.engine.buckets(self._partial)
         lend(shared)
         totals = self._partial_sum(self._partial)[1]
-        wide = losses.to(torch.promote_types(losses.dtype, torch.float32))
-        own = weighted(wide.detach().mean(), samples if weight is None else weight)
         own = own.to(totals.device, totals.dtype, non_blocking=True)
         totals.add_(own) if self._adds else totals.copy_(own)
         is_plain = weight is None or isinstance(weight, float) and weight == samples
@@ -128,7 +135,7 @@ class GradientSum:
         try:
             if wide.requires_grad:
                 with wide.register_hook(self._note_task), explaining_kernels():
-                    wide.backward(torch.full_like(wide, factor * samples / wide.numel()))
+                    wide.backward(seed)
         finally:
             self._task = None
         for bucket, members in enumerate(self._members):
@@ -142,6 +149,14 @@ class GradientSum:
         self._is_early = not self._is_reentrant
         take_back(shared[self._sent :])
         return own[0]
+
+    def _audit_copy(self, audit: _core.Audit, losses: torch.Tensor, seed: torch.Tensor) -> None:
+        if losses.requires_grad:
+            with explaining_kernels():
+                losses.backward(seed)
+        for name, parameter in zip(self.names, self.parameters, strict=True):
+            if parameter.grad is not None:
+                audit.note(name, digest(_take_gradient(parameter)))
 
     def give_result(self) -> torch.Tensor:
         """Adds the finished sum to each `grad`, and returns a copy of its totals."""
@@ -201,14 +216,16 @@ class GradientSum:
             if parameter.grad is not None:
                 present.append(index)
                 views.append(place)
-                gradients.append(as_real(parameter.grad.to_dense().resolve_conj()))
-                parameter.grad = None
+                gradients.append(_take_gradient(parameter))
             elif not adds_directly:
                 place.fill_(-0.0)
         self.engine.note_gradients(present)
         if self._record:
             for index, gradient in zip(present, gradients, strict=True):
                 self._record.note_gradient(self._shard, self.names[index], digest(gradient))
+        if self._audit and self._audit.is_noting:
+            for index, gradient in zip(present, gradients, strict=True):
+                self._audit.note(self.names[index], digest(gradient))
         if adds_directly:
             if views:
                 torch._foreach_add_(views, gradients)
@@ -246,6 +263,12 @@ class GradientSum:
         return self._scratch[bucket]
 
 
+def _take_gradient(parameter: torch.Tensor) -> torch.Tensor:
+    gradient, parameter.grad = parameter.grad, None
+    assert gradient is not None
+    return as_real(gradient.to_dense().resolve_conj())
+
+
 def _notify(arrive: Any, bucket: int, parameter: torch.Tensor) -> None:
     if method := arrive():
         method(bucket)
@@ -261,11 +284,14 @@ class GradientSums:
 
     def __init__(self, shards: int) -> None:
         self._shards = shards
+        self._generation = 0
         self._latest: dict[tuple[object, ...], GradientSum] = {}
 
     def of(
         self, control: _core.ControlChannel, parameters: Mapping[str, torch.Tensor]
     ) -> GradientSum:
+        if self._generation != _core.generation():  # They are for other ranks.
+            self._generation, self._latest = _core.generation(), {}
         key = tuple((id(each), each.dtype, each.shape) for each in parameters.values())
         found = self._latest.pop(key, None)
         self._latest = dict(list(self._latest.items())[-1:])

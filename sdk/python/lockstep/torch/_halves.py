@@ -12,6 +12,7 @@ from torch.nn.modules.dropout import _DropoutNd
 
 from lockstep import _core
 from lockstep._batches import map_leaves
+from lockstep._healing import transaction
 from lockstep._seeding import generators_preserved, reseed, stream_for
 from lockstep.torch._batches import fresh
 
@@ -153,7 +154,7 @@ class HalvesCheck:
         compiles nothing, which could change later kernels."""
         with generators_preserved(), torch.compiler.set_stance("force_eager"):
             own = self._first_difference(modules, loss_of, tolerance)
-        found = next(filter(None, _core.gather(own or "")), None)
+        found = next(filter(None, transaction(lambda: _core.gather(own or ""))), None)
         if found and _core.world.rank == 0:
             _core.warn(
                 f"{found}. So the gradient will not be the whole batch's. "

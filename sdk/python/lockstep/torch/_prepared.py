@@ -11,6 +11,7 @@ from lockstep import _core, _torch_tensors
 from lockstep._agreement import digest_of
 from lockstep._data import is_loader
 from lockstep._errors import wrong_argument, wrong_setting
+from lockstep._healing import transaction
 from lockstep._states import decode, encode
 from lockstep.torch import _modes
 from lockstep.torch._names import Rename, names_in, renaming
@@ -146,7 +147,7 @@ class Prepared:
 
     def take_rank_zeros_tensors(self) -> None:
         """All ranks call this together."""
-        if _core.world.size == 1:
+        if _core.is_alone():
             return
         buffers = [each for module in self.modules for each in module.buffers()]
         for values in (*self.parameters().values(), *buffers):
@@ -166,7 +167,7 @@ class Prepared:
         if _core.world.size == 1 or not trained:
             return
         sums = torch.stack([_torch_tensors.checksum(each).long() for each in trained.values()])
-        everyone = _core.gather(sums.tolist())
+        everyone = transaction(lambda: _core.gather(sums.tolist()))
         for rank, theirs in enumerate(everyone):
             for name, first, other in zip(trained, everyone[0], theirs, strict=False):
                 if first != other:

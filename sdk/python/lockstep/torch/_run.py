@@ -14,11 +14,11 @@ from typing import Any, Literal
 import torch
 
 from lockstep import _core
-from lockstep._agreement import digest_of
 from lockstep._callbacks import progress_style
 from lockstep._core import Checkpoints, Error, Mode
 from lockstep._data import DataLoader, Feed, Reader
 from lockstep._errors import wrong_setting
+from lockstep._healing import transaction
 from lockstep._seeding import generators_preserved, reseed, stream_for
 from lockstep._states import decode, encode
 from lockstep._torch_tensors import digest
@@ -27,7 +27,7 @@ from lockstep.torch._evaluation import EvaluationLoop
 from lockstep.torch._finite import not_finite
 from lockstep.torch._loader import TorchReader
 from lockstep.torch._prepared import Prepared, Tensors
-from lockstep.torch._step import Context, Shard, Step
+from lockstep.torch._step import Context, Deal, Shard, Step
 
 
 @dataclass
@@ -81,8 +81,13 @@ class Run:
         torch._dynamo.config.automatic_dynamic_shapes = False
         prepared.set_up(context.batches.device)
         self._feed = Feed(self._reader_of(prepared.loader), saving is not None)
+        self._feed.add_to_history()
+        self._history = _core.add_to_history("prepare")
         self._check_agreement()
-        self._evaluated: tuple[Any, Feed] | None = None
+        self._evaluated: tuple[Any, Feed, int] | None = None  # With its generation.
+        self._has_stepped = False  # In this process.
+        self._breaks = 0
+        self._joined_epoch: _core.Epoch | None = None  # In which a replacement has come.
         self._cursor = _Cursor()
         self.start_epoch, self._has_skipped = 0, False
         self._loop: Callable[[], Generator[Step, None, None] | None] = lambda: None
@@ -132,12 +137,14 @@ class Run:
                 self._has_skipped = True
                 return iter(())
             with _resuming_from(path), generators_preserved():
-                self._restore(saved, cursor)
+                self._restore(saved, cursor, cursor.latest_epoch, 0)
             self._newest, self._has_skipped = None, False
             _log(f"resuming from {path}")
         if self._store and self._never_finite is None:
             # An infinity that is there from the start is meant, as in a mask.
             self._never_finite = set(not_finite(self._prepared.parameters()))
+        if _core.is_replacement() and not self._let_ranks_change(epochs, most):
+            return iter(())
         loop = self._go(epochs, most)
         self._loop = weakref.ref(loop)
         return loop
@@ -145,15 +152,20 @@ class Run:
     def evaluate(self, loader: Any) -> EvaluationLoop:
         """A loop over this loader's shards. It leaves no trace in the training."""
         self._context.check_outside_shard("run.evaluate")
-        self._context.control.enter_collective("run.evaluate")
         if self._has_skipped:
             self._prepared.warn_once(
                 "this evaluates the checkpoint's weights, which are later than the steps that were "
                 "asked for. Begin a loop over epochs at run.start_epoch."
             )
-        if self._evaluated is None or self._evaluated[0] is not loader:
-            self._evaluated = loader, Feed(self._reader_of(loader))
-        return EvaluationLoop(self._context, self._evaluated[1])
+
+        def feed_for_loader() -> Feed:
+            self._context.control.enter_collective("run.evaluate")
+            known, now = self._evaluated, _core.generation()  # A newcomer has none yet.
+            if known is None or known[0] is not loader or known[2] != now:
+                self._evaluated = known = loader, Feed(self._reader_of(loader)), now
+            return known[1]
+
+        return EvaluationLoop(self._context, transaction(feed_for_loader))
 
     def _reader_of(self, data: Any) -> Reader:
         batches = self._context.batches
@@ -173,6 +185,7 @@ class Run:
         tensors = [f"{list(x.shape)} {x.dtype}" for x in self._prepared.parameters().values()]
         own = self._settings() | self._periods | {"seed": str(_core.env.seed)}
         own |= {"whether there is a record": self._context.record is not None}
+        own |= {"audit": _core.audit_period()}
         own |= {"the number of parameters": len(tensors)}
         own |= {f"parameter {place}": look for place, look in enumerate(tensors)}
         everyone = [decode(each) for each in _core.gather(encode(own))]
@@ -184,17 +197,46 @@ class Run:
                         f"{theirs.get(name)}"
                     )
 
-    def _restore(self, saved: dict[str, Any], cursor: _Cursor) -> None:
+    def _restore(
+        self, saved: dict[str, Any], cursor: _Cursor, number: int, most: int
+    ) -> _core.Epoch:
+        """Returns that epoch, which is the latest that was planned."""
         self._prepared.load(saved["prepared"])
         self._cursor = cursor
         self._feed.order.load(saved["sampler"])
-        latest = cursor.latest_epoch
-        self._feed.reader.set_epoch(latest)
+        self._feed.reader.set_epoch(number)
         self._feed.reader.load(saved["dataset"])
-        if self._plan_again(latest, 0).digest != cursor.digest:
+        epoch = self._plan_again(number, most)
+        if epoch.digest != cursor.digest:
             raise wrong_setting(
                 "the sampler gives other batches than it did: their size or order differs"
             )
+        return epoch
+
+    def _let_ranks_change(self, epochs: int, max_steps: int) -> bool:
+        """False for a replacement whose peers are in a later call of `steps`."""
+        context = self._context
+
+        def save() -> dict[str, Any]:
+            size = context.record.size if context.record else 0
+            return self._state() | {"had_sum": encode(context.had_sum), "record": size}
+
+        def load(saved: dict[str, Any]) -> None:
+            _core.take_over_settings(
+                context.control, self._settings(), saved["job"], int(saved["seed"])
+            )
+            self._prepared.check_kinds(saved["prepared"])
+            cursor = _Cursor(**decode(saved["cursor"]))
+            with generators_preserved():
+                self._joined_epoch = self._restore(
+                    saved, cursor, cursor.epochs, max_steps - cursor.steps
+                )
+            context.had_sum = decode(saved["had_sum"])
+            if context.record:
+                context.record.go_on_from(saved["record"])
+
+        call = f"{epochs} {max_steps} {self._breaks}"
+        return _core.resize(self._history, call, context.shards, save, load)
 
     def _plan(self, number: int, most: int) -> _core.Epoch:
         context, first = self._context, self._cursor.steps_in_epoch
@@ -207,23 +249,33 @@ class Run:
         order = self._feed.order
         now = order.save()
         order.load(self._cursor.sampler)
-        epoch = self._plan(number, most)
-        order.load(now)
-        return epoch
+        try:
+            return self._plan(number, most)
+        finally:
+            order.load(now)
 
     def _open_epoch(self, max_steps: int) -> _core.Epoch:
-        cursor = self._cursor
+        cursor, epoch, self._joined_epoch = self._cursor, self._joined_epoch, None
+        if epoch is not None:
+            return epoch
+        most = max_steps - cursor.steps
         if cursor.steps_in_epoch > 0:
-            return self._plan_again(cursor.epochs, max_steps - cursor.steps)
+            return transaction(lambda: self._plan_again(cursor.epochs, most))
         self._feed.reader.set_epoch(cursor.epochs)
         cursor.sampler, cursor.totals, cursor.seconds = self._feed.order.save(), None, 0
-        epoch = self._plan(cursor.epochs, max_steps - cursor.steps)
+
+        def plan() -> _core.Epoch:
+            if _core.heals():  # It may be for the second time.
+                self._feed.order.load(cursor.sampler)
+            return self._plan(cursor.epochs, most)
+
+        epoch = transaction(plan)
         cursor.steps_per_epoch, cursor.digest = epoch.batches, epoch.digest
         return epoch
 
     def _go(self, epochs: int, max_steps: int) -> Generator[Step, None, None]:
         cursor, first = self._cursor, self._cursor.steps
-        shows = _core.world.rank == 0 and self._style is not _core.ProgressStyle.none
+        shows = self._style is not _core.ProgressStyle.none
         display = _core.ProgressDisplay(self._style, epochs) if shows else None
 
         def is_over() -> bool:
@@ -233,13 +285,17 @@ class Run:
         with self._heeding_signals(), watch, generators_preserved(), closing(self._feed.reader):
             while not is_over():
                 began, epoch = time.monotonic(), self._open_epoch(max_steps)
-                while batch := epoch.next():
-                    step = self._step_of(*batch)
+                number = cursor.epochs
+                while cursor.epochs == number and not is_over():
+                    if self._has_stepped and _core.heals():
+                        self._let_ranks_change(epochs, max_steps)
+                    step, self._has_stepped = self._step_of(epoch), True
                     reseed(stream_for("step", step.number))
                     try:
                         yield step
                     except GeneratorExit:  # A break. It may be an exception, so nothing is saved.
                         step._is_over = True
+                        self._breaks += 1
                         if step._repetitions > 0:
                             self._count_in(step, time.monotonic() - began)
                         raise
@@ -254,18 +310,26 @@ class Run:
                         self._show(display, step, first, planned, stops or is_over())
                     self._close_step(step, stops, is_over())
 
-    def _step_of(self, samples: int, shards: list[tuple[int, int, Any]]) -> Step:
-        cursor = self._cursor
-        is_last = cursor.steps_in_epoch + 1 == cursor.steps_per_epoch
-        held = [Shard(*each) for each in shards]
+    def _step_of(self, epoch: _core.Epoch) -> Step:
+        cursor, audit = self._cursor, self._context.audit
+        number, place = cursor.steps, cursor.steps_in_epoch
+
+        def fetch() -> Deal:
+            epoch.seek(place, audit, number - place)
+            batch = epoch.next()
+            assert batch is not None
+            shards = [Shard(*each) for each in batch[1]]
+            has_copy = bool(audit and shards and shards[0].number == audit.copied_shard(number))
+            return Deal(batch[0], shards, has_copy, _core.generation())
+
         if record := self._context.record:
             if not record.has_started:
                 _note_weights(record, self._prepared.parameters())
-                record.start(cursor.steps)
+                record.start(number)
             record.begin_step()
-            for shard in held:
-                record.note_data(shard.number, digest_of(shard.batch))
-        return Step(self._context, cursor.steps, cursor.epochs, is_last, samples, held)
+        return Step(
+            self._context, number, cursor.epochs, place + 1 == cursor.steps_per_epoch, fetch
+        )
 
     def _count_in(self, step: Step, seconds: float) -> None:
         cursor = self._cursor
@@ -301,11 +365,10 @@ class Run:
         is_due |= step.ends_epoch and epochs > 0 and cursor.epochs % epochs == 0
         if is_due or stops or is_over:
             self._check_finite()
-            if _core.world.rank == 0:
-                self._save(self._store)
         if stops or is_over:
-            self._store.wait()
-            self._context.control.poll([0])  # No rank may end the job while rank 0 is saving.
+            self._save_and_wait(self._store)
+        elif is_due or (self._store.has_lost_save() and not self._diverged_parameter()):
+            self._save(self._store)
         if stops and not is_over:
             message = (
                 f"stopped on request after step {cursor.steps}. The same job goes on from there"
@@ -313,17 +376,18 @@ class Run:
             _log(message)  # Python prints nothing for a SystemExit.
             _core.throw_stopped(message)
 
-    def _check_finite(self) -> None:
-        context, prepared = self._context, self._prepared
-        found = not_finite(prepared.trained(prepared.parameters()))
+    def _diverged_parameter(self) -> str:
+        found = not_finite(self._prepared.trained(self._prepared.parameters()))
         meant = self._never_finite or set()
-        name = next((each for each, has_nan in found.items() if has_nan or each not in meant), "")
-        if context.control.poll([int(bool(name))])[0]:
+        return next((each for each, has_nan in found.items() if has_nan or each not in meant), "")
+
+    def _check_finite(self) -> None:
+        context, name = self._context, self._diverged_parameter()
+        if transaction(lambda: context.control.poll([int(bool(name))]))[0]:
             _core.refuse_to_save(self._cursor.steps, name, context.history.first_not_finite())
 
-    def _save(self, store: _core.CheckpointStore) -> None:
-        self._prepared.report_missing_schedulers()
-        state = {
+    def _state(self) -> dict[str, Any]:
+        return {
             "cursor": encode(vars(self._cursor)),
             "dataset": self._feed.reader.save(),
             "job": self._settings(),
@@ -332,7 +396,25 @@ class Run:
             "sampler": self._feed.order.save(),
             "seed": str(_core.env.seed),
         }
+
+    def _save(self, store: _core.CheckpointStore) -> None:
+        self._prepared.report_missing_schedulers()
+        state = self._state() if _core.world.rank == 0 else None
         store.save(self._cursor.steps, state, None, waits=False)
+
+    def _save_and_wait(self, store: _core.CheckpointStore) -> None:
+        """No rank may end the job before some rank 0 has written it."""
+        has_saved = False
+
+        def attempt() -> None:
+            nonlocal has_saved
+            if _core.world.rank == 0 and not has_saved:
+                has_saved = True
+                self._save(store)
+            store.wait()
+            self._context.control.poll([0])
+
+        transaction(attempt)
 
     @contextmanager
     def _heeding_signals(self) -> Iterator[None]:
@@ -363,7 +445,7 @@ def _log(message: str) -> None:
 
 
 def _note_weights(record: _core.Record, parameters: Tensors) -> None:
-    if _core.world.rank == 0:
+    if record.needs_weights:
         for name, parameter in parameters.items():
             record.note_weight(name, digest(parameter))
 

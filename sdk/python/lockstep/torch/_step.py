@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import torch
 
 from lockstep import _core
+from lockstep._agreement import digest_of
 from lockstep._errors import wrong_argument
+from lockstep._healing import transaction, yielding_transaction
 from lockstep._seeding import generators_preserved, reseed, stream_for
 from lockstep._torch_tensors import is_on_host
 from lockstep.torch._batches import TorchBatches, fresh
@@ -27,6 +29,15 @@ class Shard(NamedTuple):
     batch: Any
 
 
+class Deal(NamedTuple):
+    """What a rank has got of a batch."""
+
+    samples: int  # Of the whole batch.
+    shards: list[Shard]  # An audit's copy comes first.
+    has_copy: bool
+    generation: int
+
+
 class Context:
     """What the steps and evaluations of a run share."""
 
@@ -39,6 +50,7 @@ class Context:
         self.sums = GradientSums(shards)
         self.history = LossHistory()
         self.record = _core.open_record(list(prepared.parameters()), shards)
+        self.audit = _core.open_audit(shards)
         self.weight_check = MissingWeightCheck()
         self.wants_to_stop: Callable[[], bool] = lambda: False
         self.is_in_shard = False
@@ -64,7 +76,7 @@ class _Pass:
         self.sum: GradientSum = context.sums.of(
             context.control, context.prepared.trained(self._parameters)
         )
-        self.sum.begin(last_shard, context.record)
+        self.sum.begin(last_shard, context.record, context.audit)
         self.divisor = self.sum.engine.divisor(samples)
         self.added: list[int] = []
         self._before = self._look()
@@ -133,13 +145,19 @@ class Step:
         number: int,
         epoch: int,
         ends_epoch: bool,
-        samples: int,
-        shards: list[Shard],
+        fetch: Callable[[], Deal],
     ) -> None:
         self.number, self.epoch, self.ends_epoch = number, epoch, ends_epoch
         self._context = context
-        self._samples = samples
-        self._shards = shards
+        self._fetch = fetch
+        self._deal = fetch()
+        self._samples = self._deal.samples
+
+        # The shards that were dealt before a healing. They are given again in each pass, and count
+        # for nothing, so that a list which one pass has filled fits the next.
+        self._void: list[Shard] = []
+        self._turn = 0  # How many the current pass has given.
+        self._has_backward = False  # Of the current shard.
         self._repetitions = 0
         self._loop: Callable[[], Generator[Any, None, None] | None] = lambda: None
         self._current: tuple[_Pass, Shard] | None = None
@@ -164,7 +182,7 @@ class Step:
         """In place of loss.backward(), once for a shard. The loss is a mean over `weight` things,
         by default the shard's samples, or has one value for each sample."""
         current, shard = self._within_loop("backward")
-        if shard.number in current.added[-1:]:
+        if self._has_backward:
             raise wrong_argument(
                 "step.backward was called twice for one shard. Add the losses up or, if their "
                 "weights differ, go through the step once for each."
@@ -187,7 +205,9 @@ class Step:
             self._context.weight_check.look_at(loss, shard.samples, self.number, self._repetitions)
         if not loss.requires_grad and weight != 0:
             raise wrong_argument("the loss depends on no parameter that requires a gradient")
-        current.add(self.number, shard, loss, weight)
+        self._has_backward = True
+        if self._turn > len(self._void):
+            current.add(self.number, shard, loss, weight)
 
     @property
     def loss(self) -> torch.Tensor:
@@ -203,7 +223,9 @@ class Step:
         items = items if isinstance(items, torch.Tensor) else list(items)  # It may go through.
         self._context.check_outside_shard("step.gather")
         self._context.control.enter_collective("step.gather")
-        shards, whole = gather_in_order([shard[:2] for shard in self._shards], items)
+        own, has_copy = self._deal.shards, self._deal.has_copy
+        places = [None] * (len(self._void) + has_copy) + [each[:2] for each in own[has_copy:]]
+        shards, whole = gather_in_order(places, items, self._deal.generation)
         first = 0
         for number, samples in shards:
             self._first_rows[number], first = first, first + samples
@@ -233,16 +255,51 @@ class Step:
         for module in prepared.modules:
             check_batch_norms(module, context.shards)
         context.buffers.find(prepared.by_prefix())
+        self._turn = 0
+        summed: list[_Pass | None] = []
+
+        def attempt() -> Generator[Any, None, None]:
+            if self._deal.generation != _core.generation():
+                self._deal_again()
+            while True:
+                current = yield from self._give_shards()
+                summed.append(current if self._sum(current) else None)
+                if not context.audit or context.audit.passes():
+                    break
+                self._deal_again()
+            context.buffers.share_noted()
+            self._note_data()
+
+        yield from yielding_transaction(attempt)
+        context.had_sum[self._repetitions] = summed[-1] is not None
+        if summed[-1] is not None:
+            self._give_result(summed[-1])
+        context.buffers.keep_noted()
+        self._repetitions += 1
+        if context.record:
+            context.record.end_pass()
+
+    def _deal_again(self) -> None:
+        if self._repetitions > 0 or self._turn > 0:
+            self._void += self._deal.shards
+        with generators_preserved():
+            self._deal = self._fetch()
+
+    def _give_shards(self) -> Generator[Any, None, _Pass]:
+        context, own = self._context, self._deal.shards
         expects_sum = context.had_sum.get(self._repetitions, False)
-        last_shard = self._shards[-1].number if self._shards and expects_sum else -1
+        if context.audit:
+            context.audit.begin(self.number)
+        last_shard = own[-1].number if own and expects_sum else -1
         self._unfinished = current = _Pass(context, self._samples, last_shard)
         draws = stream_for("train").derive("batch", self.number)
         with generators_preserved():
-            for shard in self._shards:
+            for shard in [*self._void, *own][self._turn :]:
                 batch = fresh(context.batches.deliver(shard.batch))
                 reseed(draws.derive("shard", shard.number))
                 begin_shard(context.batches.device)
                 self._current, context.is_in_shard = (current, shard), True
+                self._turn, self._has_backward = self._turn + 1, False
                 try:
                     with context.buffers.isolated(keeps=shard.number == 0):
                         yield batch
@@ -250,26 +307,29 @@ class Step:
                     self._current, context.is_in_shard = None, False
                 current.check_untouched()
         self._unfinished = None
-        self._finish(current, expects_sum)
-        context.buffers.keep_noted()
-        self._repetitions += 1
-        if context.record:
-            context.record.end_pass()
+        return current
 
-    def _finish(self, current: _Pass, expects_sum: bool) -> None:
+    def _sum(self, current: _Pass) -> bool:
+        """Returns whether any rank has a gradient."""
         context, engine = self._context, current.sum.engine
-        has_sum = expects_sum
-        if not expects_sum:
+        if not context.had_sum.get(self._repetitions, False):
             votes = context.control.poll([int(bool(current.added)), int(context.wants_to_stop())])
             has_sum, self._stops = map(bool, votes)
-        if has_sum:
-            if len(current.added) < len(self._shards):
-                engine.note_weight()
-            self._stops = engine.finish(context.wants_to_stop())
-            has_sum = bool(engine.with_gradients())
-        context.had_sum[self._repetitions] = has_sum
-        if not has_sum:
-            return
+            if not has_sum:
+                return False
+        if len(current.added) < len(self._deal.shards):
+            engine.note_weight()
+        self._stops = engine.finish(context.wants_to_stop())
+        return bool(engine.with_gradients())
+
+    def _note_data(self) -> None:
+        if record := self._context.record:
+            for shard in self._deal.shards if self._repetitions == 0 else ():
+                record.note_data(shard.number, digest_of(shard.batch))
+            record.collect()
+
+    def _give_result(self, current: _Pass) -> None:
+        context, engine = self._context, current.sum.engine
         engine.normalize(current.divisor, self._samples)
         self._totals = totals = current.sum.give_result()
         for scaler in context.prepared.others:
@@ -297,5 +357,6 @@ class Step:
         self._is_over = True
         self._leave_loop()
         if self._stops is None:
-            return bool(self._context.control.poll([int(self._context.wants_to_stop())])[0])
+            control, wants_to_stop = self._context.control, self._context.wants_to_stop
+            return bool(transaction(lambda: control.poll([int(wants_to_stop())]))[0])
         return self._stops

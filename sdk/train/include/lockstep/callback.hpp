@@ -19,11 +19,15 @@
 
 namespace lockstep {
 
+class EventInfo;
 class Trainer;
 
 namespace detail {
 class Dispatcher;
 class Training;
+
+// At train_batch_begin and before_backward.
+[[nodiscard]] const std::vector<Shard>& shards_of(const EventInfo& info);
 }  // namespace detail
 
 enum class TrainEvent : std::uint8_t {
@@ -79,6 +83,7 @@ class EventInfo {
  private:
   friend class detail::Dispatcher;
   friend class detail::Training;
+  friend const std::vector<Shard>& detail::shards_of(const EventInfo& info);
 
   struct Parts {
     GlobalBatch* batch = nullptr;
@@ -86,6 +91,7 @@ class EventInfo {
     const std::vector<Optimizer*>* optimizers = nullptr;
     const Evaluation* evaluation = nullptr;
     const std::exception_ptr* error = nullptr;
+    const std::vector<Shard>* shards = nullptr;
   };
 
   EventInfo(TrainEvent event, const Parts& parts) : event_(event), parts_(parts) {}

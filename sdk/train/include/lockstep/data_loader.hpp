@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <limits>
 #include <memory>
 #include <optional>
@@ -25,6 +26,10 @@ namespace detail {
 // From now on, a TensorDataset's shards are slices of one fetch. Their alignment then depends on
 // the ranks, which only the one arithmetic allows.
 void fetch_shards_together(Epoch& epoch) noexcept;
+
+// Makes this the next batch, and deals its shards out among the ranks that there are now. `audited`
+// gives for each batch a shard that is to come first, besides this rank's own, or -1.
+void seek(Epoch& epoch, std::int64_t batch, const std::function<int(std::int64_t)>& audited);
 }  // namespace detail
 
 inline constexpr std::int64_t kNoLimit = std::numeric_limits<std::int64_t>::max();
@@ -104,6 +109,8 @@ class Epoch {
  private:
   friend std::uint64_t detail::digest_of(const Epoch& epoch) noexcept;
   friend void detail::fetch_shards_together(Epoch& epoch) noexcept;
+  friend void detail::seek(Epoch& epoch, std::int64_t batch,
+                           const std::function<int(std::int64_t)>& audited);
   class Fetcher;
 
   std::unique_ptr<Fetcher> fetcher_;

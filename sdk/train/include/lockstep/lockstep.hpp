@@ -7,6 +7,7 @@
 #include <lockstep/config.hpp>
 #include <lockstep/creation.hpp>
 #include <lockstep/env.hpp>
+#include <lockstep/healing.hpp>
 #include <lockstep/health.hpp>
 #include <lockstep/layers.hpp>
 #include <lockstep/learning.hpp>

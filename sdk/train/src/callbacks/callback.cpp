@@ -83,4 +83,8 @@ const Evaluation& EventInfo::evaluation() const {
 }
 const std::exception_ptr& EventInfo::error() const { return given(parts_.error, "error", event_); }
 
+const std::vector<Shard>& detail::shards_of(const EventInfo& info) {
+  return given(info.parts_.shards, "shards", info.event_);
+}
+
 }  // namespace lockstep

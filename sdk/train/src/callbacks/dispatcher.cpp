@@ -27,6 +27,11 @@ bool follows_the_sum(TrainEvent event) {
          (event >= TrainEvent::after_backward && event <= TrainEvent::after_zero_grad);
 }
 
+bool precedes_the_sum(TrainEvent event) {
+  return event == TrainEvent::before_backward ||
+         (event >= TrainEvent::fetch_data_begin && event <= TrainEvent::train_batch_begin);
+}
+
 }  // namespace
 
 Dispatcher::Dispatcher(Trainer& trainer) : trainer_(trainer) {
@@ -54,6 +59,7 @@ void Dispatcher::add(const std::string& name, std::vector<Hook> hooks,
   for (Hook& hook : hooks) {
     if (follows_the_sum(hook.event) && !std::dynamic_pointer_cast<PassiveCallback>(member.callback))
       may_ask_late_ = true;
+    if (precedes_the_sum(hook.event)) member.precedes_the_sum = true;
     const int place = ++seen[hook.event];
     Listener listener{place == 1 ? name : fmt::format("{} ({})", name, place),
                       [this, function = std::move(hook.function)](const std::any& info) {
@@ -119,6 +125,25 @@ State Dispatcher::save() {
       naming(member.name, "save", [&] { own["state"] = member.callback->save(); });
   }
   return saved;
+}
+
+Dispatcher::Undo Dispatcher::prepare_undo(const Runtime& runtime) {
+  Undo before{events_.save(), {}};
+  for (const Member& member : members_) {
+    if (!member.callback || !member.precedes_the_sum) continue;
+    naming(member.name, "save", [&] {
+      before.states.emplace_back(member.callback.get(), member.callback->save().to(runtime));
+    });
+  }
+  return before;
+}
+
+void Dispatcher::undo(const Undo& before, const Runtime& runtime) {
+  events_.restore(before.counts);
+  for (const auto& [callback, state] : before.states) {
+    const State own = state.to(runtime);
+    naming(callback->name(), "load", [&] { callback->load(&own); });
+  }
 }
 
 void Dispatcher::load(const State& saved) {

@@ -29,12 +29,21 @@ class Dispatcher {
   [[nodiscard]] State save();
   void load(const State& saved);
 
+  // For a step that may be repeated: all counts, and the callbacks that hear of it before its sum.
+  struct Undo {
+    Events::State counts;
+    std::vector<std::pair<Callback*, State>> states;
+  };
+  [[nodiscard]] Undo prepare_undo(const Runtime& runtime);
+  void undo(const Undo& before, const Runtime& runtime);
+
  private:
   struct Member {
     std::string name;
     std::shared_ptr<Callback> callback;                          // Null for a function.
     std::vector<std::pair<std::string, std::string>> listeners;  // Each hook's event and name.
     bool is_first;                                               // Of its name.
+    bool precedes_the_sum = false;
   };
 
   void add(const std::string& name, std::vector<Hook> hooks, std::shared_ptr<Callback> callback);

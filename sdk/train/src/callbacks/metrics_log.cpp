@@ -2,7 +2,9 @@
 
 #include <fstream>
 
-#include <lockstep/os/blocked_signals.hpp>
+#include <lockstep/detail/log_file.hpp>
+#include <lockstep/detail/sharing.hpp>
+#include <lockstep/detail/transaction.hpp>
 #include <lockstep/reporting.hpp>
 
 #include "callbacks/dispatcher.hpp"
@@ -13,7 +15,7 @@ namespace {
 class MetricsLog final : public detail::PassiveCallback {
  public:
   MetricsLog(std::filesystem::path file, std::int64_t every_steps)
-      : path_(std::move(file)), every_steps_(every_steps) {
+      : path_(std::move(file)), every_steps_(every_steps), file_(path_, path_.string()) {
     if (every_steps < 0)
       throw Error(ErrorCode::invalid_setting,
                   fmt::format("every_steps is {}, but must be at least 0", every_steps));
@@ -22,19 +24,16 @@ class MetricsLog final : public detail::PassiveCallback {
   [[nodiscard]] std::string name() const override { return "metrics_log"; }
 
   [[nodiscard]] std::vector<Hook> hooks() override {
-    const auto on_rank_zero = [](const Trainer& trainer, std::uint64_t) {
-      return trainer.world().rank() == 0;
-    };
     std::vector<Hook> all{
-        {TrainEvent::train_begin, [this](Trainer&) { open(); }, on_rank_zero},
+        {TrainEvent::train_begin, [this](Trainer& trainer) { open(trainer.world()); }, keeps_lines},
         {TrainEvent::train_epoch_end,
          [this](Trainer& trainer) {
            write(trainer, "epoch", {{"train_loss", trainer.state().metrics.at("train_loss")}});
          },
-         on_rank_zero},
+         keeps_lines},
         {TrainEvent::evaluate_end,
          [this](Trainer& trainer) { write(trainer, "evaluation", trainer.state().metrics); },
-         on_rank_zero}};
+         keeps_lines}};
     if (every_steps_ == 0) return all;
     all.push_back({TrainEvent::train_batch_end,
                    [this](Trainer& trainer) {
@@ -42,62 +41,61 @@ class MetricsLog final : public detail::PassiveCallback {
                            {{"batch_loss", trainer.state().loss.item()},
                             {"rate", trainer.optimizers()[0]->rate()}});
                    },
-                   [this](const Trainer& trainer, std::uint64_t) {
-                     return trainer.world().rank() == 0 &&
-                            trainer.state().steps % every_steps_ == 0;
+                   [this](const Trainer& trainer, std::uint64_t call) {
+                     return keeps_lines(trainer, call) && trainer.state().steps % every_steps_ == 0;
                    }});
     return all;
   }
 
-  [[nodiscard]] State save() const override { return {{"size", size_}, {"last_line", last_line_}}; }
+  [[nodiscard]] State save() const override {
+    return {{"size", file_.size}, {"last_line", last_line_}};
+  }
 
   void load(const State* saved) override {
     if (saved == nullptr) return;
-    size_ = saved->at("size").as<std::uintmax_t>();
+    file_.size = saved->at("size").as<std::uintmax_t>();
     last_line_ = saved->at("last_line").as<std::string>();
   }
 
  private:
+  static bool keeps_lines(const Trainer& trainer, std::uint64_t /*call*/) {
+    return trainer.world().rank() == 0 || detail::heals(trainer.world());
+  }
+
   // Whether the file is still the one that the checkpoint knew.
   [[nodiscard]] bool ends_as_saved() const {
     std::string text(last_line_.size(), '\0');
     std::ifstream file(path_);
-    file.seekg(static_cast<std::streamoff>(size_ - text.size()))
+    file.seekg(static_cast<std::streamoff>(file_.size - text.size()))
         .read(text.data(), std::ssize(text));
     return file && text == last_line_;
   }
 
-  void open() {
-    const bool goes_on = !last_line_.empty() && ends_as_saved();
-    if (goes_on) std::filesystem::resize_file(path_, size_);
-    file_.open(path_, std::ios::app);
-    put(goes_on ? "" : State{{"event", "start"}}.json() + "\n");
+  void open(const Communicator& world) {
+    bool goes_on = world.rank() == 0 && !last_line_.empty() && ends_as_saved();
+    if (goes_on) std::filesystem::resize_file(path_, file_.size);
+    if (detail::heals(world)) goes_on = detail::broadcast_state(world, goes_on).as<bool>();
+    file_.open(world);
+    if (!goes_on) put(world, State{{"event", "start"}}.json() + "\n");
   }
 
   void write(const Trainer& trainer, const char* event, const Metrics& values) {
-    put(State{{"event", event},
-              {"epochs", trainer.state().epochs},
-              {"steps", trainer.state().steps},
-              {"metrics", values}}
-            .json() +
-        "\n");
+    put(trainer.world(), State{{"event", event},
+                               {"epochs", trainer.state().epochs},
+                               {"steps", trainer.state().steps},
+                               {"metrics", values}}
+                                 .json() +
+                             "\n");
   }
 
-  void put(const std::string& line) {
-    const os::BlockedSignals blocked;
-    if (!(file_ << line << std::flush))
-      throw Error(ErrorCode::bad_file, fmt::format("cannot write {}: {}", path_.string(),
-                                                   std::generic_category().message(errno)));
-    if (line.empty()) return;
-    std::error_code unknown;  // As for a pipe.
-    size_ = std::filesystem::file_size(path_, unknown);
+  void put(const Communicator& world, const std::string& line) {
+    file_.append(world, line);
     last_line_ = line;
   }
 
   const std::filesystem::path path_;
   const std::int64_t every_steps_;
-  std::ofstream file_;
-  std::uintmax_t size_ = 0;  // After the latest line.
+  detail::LogFile file_;
   std::string last_line_;
 };
 

@@ -19,9 +19,8 @@ class Progress final : public detail::PassiveCallback {
   [[nodiscard]] std::vector<Hook> hooks() override {
     if (style_ == ProgressStyle::none) return {};
     const auto begin = [this](Trainer& trainer) {
-      if (trainer.world().rank() == 0)
-        display_ = std::make_unique<detail::ProgressDisplay>(style_, trainer.world().runtime(),
-                                                             trainer.options().epochs);
+      display_ = std::make_unique<detail::ProgressDisplay>(style_, trainer.world(),
+                                                           trainer.options().epochs);
     };
     const auto on = [this](TrainEvent event, void (Progress::*method)(const Trainer&) const) {
       return Hook{event, [this, method](Trainer& trainer) {
@@ -57,11 +56,11 @@ class Progress final : public detail::PassiveCallback {
 
   void end_training(const Trainer& trainer) const {
     if (trainer.state().outcome != TrainOutcome::finished) return display_->erase_bar();
-    display_->show_end(trainer.state(), trainer.world());
+    display_->show_end(trainer.state());
   }
 
   const ProgressStyle style_;
-  std::unique_ptr<detail::ProgressDisplay> display_;  // On rank 0, from train_begin on.
+  std::unique_ptr<detail::ProgressDisplay> display_;  // From train_begin on.
 };
 
 }  // namespace

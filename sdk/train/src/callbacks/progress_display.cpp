@@ -8,6 +8,7 @@
 #include <cstdlib>
 
 #include <lockstep/detail/progress_display.hpp>
+#include <lockstep/detail/transaction.hpp>
 
 namespace lockstep::detail {
 namespace {
@@ -19,8 +20,8 @@ void print(const std::string& text) {
   std::fflush(stdout);
 }
 
-void print_json(const Json& object) {
-  print(object.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n");
+std::string line_of(const Json& object) {
+  return object.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 
 ProgressStyle resolved(ProgressStyle style) {
@@ -57,9 +58,12 @@ std::string metrics_text(const TrainState& state) {
 
 }  // namespace
 
-ProgressDisplay::ProgressDisplay(ProgressStyle style, const Runtime& runtime, std::int64_t epochs)
-    : style_(resolved(style)), epochs_(epochs), interval_(style_ == ProgressStyle::bar ? 0.1 : 10) {
-  if (runtime.settings().log_level == LogLevel::debug) interval_ = {};
+ProgressDisplay::ProgressDisplay(ProgressStyle style, Communicator world, std::int64_t epochs)
+    : world_(std::move(world)),
+      style_(resolved(style)),
+      epochs_(epochs),
+      interval_(style_ == ProgressStyle::bar ? 0.1 : 10) {
+  if (world_.runtime().settings().log_level == LogLevel::debug) interval_ = {};
 }
 
 std::string ProgressDisplay::heading(std::int64_t epoch) const {
@@ -68,14 +72,15 @@ std::string ProgressDisplay::heading(std::int64_t epoch) const {
 }
 
 bool ProgressDisplay::is_step_due() const {
+  if (world_.rank() != 0) return false;
   return Clock::now() - shown_ >= interval_ || (style_ == ProgressStyle::bar && !has_bar_);
 }
 
 void ProgressDisplay::show_step(const TrainState& state, double loss, std::int64_t planned_steps) {
   shown_ = Clock::now();
   if (style_ == ProgressStyle::json)
-    return print_json(
-        {{"event", "step"}, {"epoch", state.epochs + 1}, {"steps", state.steps}, {"loss", loss}});
+    return print(line_of(
+        {{"event", "step"}, {"epoch", state.epochs + 1}, {"steps", state.steps}, {"loss", loss}}));
 
   const double rate =
       static_cast<double>(state.steps - state.resumed_from_step) / Seconds(shown_ - start_).count();
@@ -99,37 +104,37 @@ void ProgressDisplay::show_epoch(const TrainState& state) {
   const std::int64_t number = std::ssize(state.epoch_seconds);
   const double loss = state.metrics.at("train_loss");
   if (style_ != ProgressStyle::json)
-    return print(fmt::format("{}{:.2f} s  loss {:.4f}{}\n", heading(number),
-                             state.epoch_seconds.back(), loss, metrics_text(state)));
+    return print_once(world_, fmt::format("{}{:.2f} s  loss {:.4f}{}\n", heading(number),
+                                          state.epoch_seconds.back(), loss, metrics_text(state)));
   Json object{{"event", "epoch"},
               {"epoch", number},
               {"steps", state.steps},
               {"loss", loss},
               {"seconds", state.epoch_seconds.back()}};
   add_metrics(object, state);
-  print_json(object);
+  print_once(world_, line_of(object));
 }
 
 void ProgressDisplay::show_evaluation(const TrainState& state) {
   erase_bar();
   if (style_ != ProgressStyle::json)
-    return print(fmt::format("step {}{}\n", state.steps, metrics_text(state)));
+    return print_once(world_, fmt::format("step {}{}\n", state.steps, metrics_text(state)));
   Json object{{"event", "evaluation"}, {"steps", state.steps}};
   add_metrics(object, state);
-  print_json(object);
+  print_once(world_, line_of(object));
 }
 
-void ProgressDisplay::show_end(const TrainState& state, const Communicator& world) {
+void ProgressDisplay::show_end(const TrainState& state) {
   erase_bar();
   if (style_ != ProgressStyle::json) return;
   Json object{{"event", "end"},
               {"steps", state.steps},
               {"resumed_from_step", state.resumed_from_step},
               {"epoch_seconds", state.epoch_seconds},
-              {"backend", world.runtime().settings().backend},
-              {"ranks", world.size()}};
+              {"backend", world_.runtime().settings().backend},
+              {"ranks", world_.size()}};
   add_metrics(object, state);
-  print_json(object);
+  print_once(world_, line_of(object));
 }
 
 void ProgressDisplay::erase_bar() {

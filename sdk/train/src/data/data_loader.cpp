@@ -1,9 +1,11 @@
 #include <algorithm>
+#include <map>
 
 #include <lockstep/creation.hpp>
 #include <lockstep/data_loader.hpp>
 #include <lockstep/detail/recorder.hpp>
 #include <lockstep/detail/sharing.hpp>
+#include <lockstep/detail/transaction.hpp>
 
 #include "checks.hpp"
 #include "data/prefetcher.hpp"
@@ -48,14 +50,18 @@ std::shared_ptr<BatchSampler> DataLoader::batch_sampler(Mode mode) const {
 class Epoch::Fetcher {
  public:
   Fetcher(const Communicator& world, const DataLoader& loader, const EpochOptions& options)
-      : runtime_(world.runtime()),
+      : world_(world),
+        runtime_(world.runtime()),
         dataset_(loader.dataset()),
         shards_(options.shards),
+        prefetch_(dataset_.only_submits() ? 0 : loader.options().prefetch),
         held_(world.shards_held(options.shards)),
+        generation_(detail::generation_of(world)),
         random_(detail::stream_of(runtime_, options.mode).derive("epoch", options.number)) {
     const auto sampler = loader.batch_sampler(options.mode);
     if (world.size() > 1) detail::require_declared(*sampler, "of several ranks");
     is_per_rank_ = sampler->sampling() == Sampling::per_rank;
+    check_same_ranks();
     plan = sampler->batches({dataset_.size(), options.number,
                              RandomStream(runtime_.settings().seed, "shuffle", options.number),
                              options.mode == Mode::train});
@@ -74,17 +80,29 @@ class Epoch::Fetcher {
 
     next_ = std::clamp<std::int64_t>(options.first_batch, 0, std::ssize(plan));
     end_ = next_ + std::clamp<std::int64_t>(options.max_batches, 0, std::ssize(plan) - next_);
-    if (const auto* reader = dynamic_cast<const detail::ReadingAhead*>(&dataset_))
-      reader->expect(coming());
-    if (loader.options().prefetch > 0 && !dataset_.only_submits())
-      prefetcher_.emplace(std::bind_front(&Fetcher::fetch, this), next_, end_,
-                          loader.options().prefetch);
+  }
+
+  void seek(std::int64_t number, const std::function<int(std::int64_t)>& audited) {
+    if (is_reading_ && number == next_ && generation_ == detail::generation_of(world_)) return;
+    prefetcher_.reset();
+    uploaded_ = {};
+    is_reading_ = false;
+    check_same_ranks();
+    next_ = number;
+    generation_ = detail::generation_of(world_);
+    held_ = world_.shards_held(shards_);
+    audited_.clear();
+    for (; audited && number < end_; ++number) {
+      if (const int shard = audited(number); shard >= 0) audited_[number] = shard;
+    }
   }
 
   std::optional<GlobalBatch> next() {
     if (next_ == end_) return std::nullopt;
+    if (!std::exchange(is_reading_, true)) read_ahead();
     const std::int64_t number = next_++;
-    if (fetches_together) return fetch_together(number);
+    if (fetches_together && !audited_.contains(number)) return fetch_together(number);
+    uploaded_ = {};
     const detail::Recorder::Scope unrecorded(nullptr);  // The dataset may be the user's.
     return prefetcher_ ? prefetcher_->take() : fetch(number);
   }
@@ -98,6 +116,29 @@ class Epoch::Fetcher {
   }
 
  private:
+  void check_same_ranks() const {
+    if (is_per_rank_ && runtime_.settings().audit > 0)
+      throw Error(ErrorCode::invalid_setting,
+                  "with a per_rank sampler, no rank can audit another's shard. Set audit to 0.");
+    if (is_per_rank_ && detail::generation_of(world_) != 0)
+      throw Error(ErrorCode::unsupported, "with a per_rank sampler, the job's ranks cannot change");
+  }
+
+  void read_ahead() {
+    const detail::Recorder::Scope unrecorded(nullptr);
+    if (const auto* reader = dynamic_cast<const detail::ReadingAhead*>(&dataset_))
+      reader->expect(coming());
+    if (prefetch_ > 0)
+      prefetcher_.emplace(std::bind_front(&Fetcher::fetch, this), next_, end_, prefetch_);
+  }
+
+  [[nodiscard]] std::vector<std::int64_t> shards_of(std::int64_t number) const {
+    std::vector<std::int64_t> shards;
+    if (audited_.contains(number)) shards.push_back(audited_.at(number));
+    for (std::int64_t shard = held_.begin; shard < held_.end; ++shard) shards.push_back(shard);
+    return shards;
+  }
+
   void check_plan() {
     const std::int64_t size = dataset_.size();
     if (plan.empty()) detail::refuse("DataLoader", "its {} samples make no batch", size);
@@ -136,7 +177,7 @@ class Epoch::Fetcher {
     std::vector<Samples> all;
     for (std::int64_t number = next_; number < end_; ++number) {
       const auto first = plan[number].begin();
-      for (std::int64_t shard = held_.begin; shard < held_.end; ++shard) {
+      for (const std::int64_t shard : shards_of(number)) {
         if (const Range part = rows_of(number, shard); part.size() > 0)
           all.push_back({{first + part.begin, first + part.end}, {}, random_});
       }
@@ -147,7 +188,7 @@ class Epoch::Fetcher {
   [[nodiscard]] GlobalBatch fetch(std::int64_t number) const {
     GlobalBatch batch{plan[number], sizes_[number], {}};
     const Tensor on_device = tensor(runtime_, batch.indices);
-    for (std::int64_t shard = held_.begin; shard < held_.end; ++shard) {
+    for (const std::int64_t shard : shards_of(number)) {
       const Range part = rows_of(number, shard);
       if (part.size() == 0) continue;
       Samples samples = samples_of(batch, on_device, part);
@@ -204,14 +245,19 @@ class Epoch::Fetcher {
             random_};
   }
 
+  const Communicator world_;
   const Runtime runtime_;
   const Dataset& dataset_;
   const int shards_;
-  const Range held_;
+  const int prefetch_;
+  Range held_;
+  int generation_;
   const RandomStream random_;
   bool is_per_rank_ = false;
   std::int64_t last_shards_ = shards_;
-  std::vector<std::int64_t> sizes_;  // Of each batch, over all ranks.
+  std::vector<std::int64_t> sizes_;      // Of each batch, over all ranks.
+  std::map<std::int64_t, int> audited_;  // By batch.
+  bool is_reading_ = false;
   std::int64_t next_ = 0;
   std::int64_t end_ = 0;
   Tensor uploaded_;  // The indices of the batches from next_ on.
@@ -228,6 +274,11 @@ Epoch::~Epoch() = default;
 std::optional<GlobalBatch> Epoch::next() { return fetcher_->next(); }
 std::int64_t Epoch::batches() const noexcept { return std::ssize(fetcher_->plan); }
 std::uint64_t detail::digest_of(const Epoch& epoch) noexcept { return epoch.fetcher_->digest; }
+
+void detail::seek(Epoch& epoch, std::int64_t batch,
+                  const std::function<int(std::int64_t)>& audited) {
+  epoch.fetcher_->seek(batch, audited);
+}
 
 void detail::fetch_shards_together(Epoch& epoch) noexcept {
   epoch.fetcher_->fetches_together = epoch.fetcher_->has_tensors();

@@ -2,6 +2,7 @@
 
 #include <lockstep/creation.hpp>
 #include <lockstep/detail/sharing.hpp>
+#include <lockstep/detail/transaction.hpp>
 #include <lockstep/evaluation.hpp>
 
 #include "checks.hpp"
@@ -48,10 +49,8 @@ Metrics computed(const Metric& metric, const Runtime& runtime, const std::vector
   return metric.compute(total);
 }
 
-}  // namespace
-
-Evaluation evaluate(const Communicator& world, const Model& model, const Evaluator& evaluator,
-                    const EvaluationOptions& options) {
+Evaluation evaluate_once(const Communicator& world, const Model& model, const Evaluator& evaluator,
+                         const EvaluationOptions& options) {
   const Runtime& runtime = world.runtime();
   detail::check_precision(options.precision);
   if (evaluator.mode == Mode::train)
@@ -99,6 +98,22 @@ Evaluation evaluate(const Communicator& world, const Model& model, const Evaluat
     }
   }
   result.predictions = in_order(runtime, ranks);
+  return result;
+}
+
+}  // namespace
+
+Evaluation evaluate(const Communicator& world, const Model& model, const Evaluator& evaluator,
+                    const EvaluationOptions& options) {
+  if (!detail::heals(world)) return evaluate_once(world, model, evaluator, options);
+  const auto sampler = evaluator.data.batch_sampler(evaluator.mode);
+  const State before = sampler->save().to(world.runtime());
+  Evaluation result;
+  bool is_repeated = false;
+  transaction(world, [&] {
+    if (std::exchange(is_repeated, true)) sampler->load(before.to(world.runtime()));
+    result = evaluate_once(world, model, evaluator, options);
+  });
   return result;
 }
 

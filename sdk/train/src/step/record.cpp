@@ -4,13 +4,14 @@
 #include <atomic>
 #include <cinttypes>
 #include <filesystem>
+#include <fstream>
 
 #include <lockstep/creation.hpp>
 #include <lockstep/detail/backend.hpp>
 #include <lockstep/detail/digest.hpp>
 #include <lockstep/detail/record.hpp>
 #include <lockstep/detail/sharing.hpp>
-#include <lockstep/os/blocked_signals.hpp>
+#include <lockstep/detail/transaction.hpp>
 
 namespace lockstep::detail {
 namespace {
@@ -49,7 +50,8 @@ Record::Record(Communicator world, std::vector<std::string> names, int shards)
       path_(world_.runtime().settings().record),
       names_(std::move(names)),
       shards_(shards),
-      loop_(attachment<LoopCount>(world_.runtime()).next++) {
+      loop_(attachment<LoopCount>(world_.runtime()).next++),
+      file_(path_, "the record to " + path_) {
   for (const std::string& name : names_) places_.emplace(name, places_.size());
 }
 
@@ -78,17 +80,27 @@ void Record::take_back_lines(std::int64_t step) const {
 
 void Record::start(std::int64_t step) {
   has_started_ = true;
-  if (world_.rank() != 0) return;
-  take_back_lines(step);
-  file_.open(path_, std::ios::app);
+  transaction(world_, [&] {
+    if (world_.rank() == 0) take_back_lines(step);
+    file_.open(world_);
+  });
   write(step, fmt::format(R"("format":1,"names":{},"weights":{})",
                           State(State::List(names_.begin(), names_.end())).json(),
                           list_of(weights_, std::ssize(names_))));
 }
 
+void Record::go_on_from(std::uintmax_t size) {
+  has_started_ = true;
+  file_.size = size;
+}
+
+bool Record::needs_weights() const { return world_.rank() == 0 || heals(world_); }
+
 void Record::begin_step() {
   pass_ = 0;
   notes_.clear();
+  data_.clear();
+  gradients_.clear();
   weights_.clear();
 }
 
@@ -115,35 +127,32 @@ void Record::note_weight(const std::string& name, std::uint64_t digest) {
     weights_[place->second] = digest;
 }
 
-void Record::end_step(std::int64_t step) {
-  const std::vector<State> everyone = gather_states(world_, tensor(world_.runtime(), notes_));
-  if (world_.rank() != 0) return;
-  using Digests = std::map<std::int64_t, std::uint64_t>;
-  Digests data;
-  std::map<std::int64_t, std::map<std::int64_t, Digests>> gradients;  // By pass and shard.
-  for (const State& each : everyone) {
+void Record::collect() {
+  for (const State& each :
+       gather_states(world_, tensor(world_.runtime(), std::exchange(notes_, {})))) {
     const auto notes = each.as<Tensor>().to_vector<std::int64_t>();
     for (std::size_t i = 0; i + kNoteSize <= notes.size(); i += kNoteSize) {
-      (notes[i] == kData ? data[notes[i + 1]] : gradients[notes[i]][notes[i + 1]][notes[i + 2]]) =
+      (notes[i] == kData ? data_[notes[i + 1]] : gradients_[notes[i]][notes[i + 1]][notes[i + 2]]) =
           notes[i + 3];
     }
   }
+}
+
+void Record::end_step(std::int64_t step) {
+  if (!needs_weights()) return;
   std::vector<std::string> passes;
-  for (auto& [pass, by_shard] : gradients) {
+  for (auto& [pass, by_shard] : gradients_) {
     std::vector<std::string> lists(shards_);
     for (int shard = 0; shard < shards_; ++shard)
       lists[shard] = list_of(by_shard[shard], std::ssize(names_));
     passes.push_back(fmt::format("[{}]", fmt::join(lists, ",")));
   }
-  write(step, fmt::format(R"("data":{},"gradients":[{}],"weights":{})", list_of(data, shards_),
+  write(step, fmt::format(R"("data":{},"gradients":[{}],"weights":{})", list_of(data_, shards_),
                           fmt::join(passes, ","), list_of(weights_, std::ssize(names_))));
 }
 
 void Record::write(std::int64_t step, const std::string& members) {
-  const os::BlockedSignals blocked;
-  if (!(file_ << fmt::format("{{\"loop\":{},\"step\":{},{}}}\n", loop_, step, members)
-              << std::flush))
-    fail(std::generic_category().message(errno));
+  file_.append(world_, fmt::format("{{\"loop\":{},\"step\":{},{}}}\n", loop_, step, members));
 }
 
 void Record::fail(std::string_view cause) const {

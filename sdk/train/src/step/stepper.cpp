@@ -8,6 +8,7 @@
 #include <lockstep/detail/backend.hpp>
 #include <lockstep/detail/digest.hpp>
 #include <lockstep/detail/shard_products.hpp>
+#include <lockstep/detail/transaction.hpp>
 
 #include "checks.hpp"
 #include "models/parameter_sets.hpp"
@@ -31,18 +32,26 @@ Stepper::Stepper(std::shared_ptr<ControlChannel> control, Model& model, const Op
   for (Optimizer& optimizer : given) optimizers.push_back(&optimizer);
   assign_parameters();
   const auto names = std::views::keys(parameters);
-  record_ = Record::open(world_, {names.begin(), names.end()}, options.shards);
+  record = Record::open(world_, {names.begin(), names.end()}, options.shards);
+  audit = Audit::open(world_, options.shards);
   if (autograd_ != nullptr) return;
   if (!options.checkpoints.folder.empty()) history_.emplace(world_.runtime(), options.shards);
+  if (precision_ == Type::f32) batched_ = BatchedPass::of(model);
+  // All ranks must have the same engine, even if their options give them another arithmetic.
+  adds_subtrees_ = batches_shards();
+  if (!keeps_arithmetic(world_.runtime()) || record) batched_.reset();
+  make_engine();
+}
+
+void Stepper::make_engine() {
   std::vector<ParameterLayout> layout;  // Layers are mostly named in the order of the forward pass.
   for (const auto& [name, optimizer] : owners_ | std::views::reverse)
     layout.push_back({name, parameters.at(name).shape(), parameters.at(name).type()});
-  if (precision_ == Type::f32) batched_ = BatchedPass::of(model);
-  // All ranks must have the same engine, even if their options give them another arithmetic.
-  engine_ = &own_engine_.emplace(
-      control_, std::move(layout),
-      StepEngine::Options{.shards = options.shards, .adds_subtrees = batches_shards()});
-  if (!keeps_arithmetic(world_.runtime()) || record_) batched_.reset();
+  terms_.clear();
+  generation_ = generation_of(world_);
+  engine_ =
+      &own_engine_.emplace(control_, std::move(layout),
+                           StepEngine::Options{.shards = shards_, .adds_subtrees = adds_subtrees_});
 }
 
 void Stepper::assign_parameters() {
@@ -59,15 +68,28 @@ void Stepper::assign_parameters() {
   }
 }
 
-void Stepper::begin(const GlobalBatch& batch, std::int64_t step) {
+void Stepper::open_step(std::int64_t step) {
   step_ = step;
+  if (!record) return;
+  if (!record->has_started()) {
+    record_weights(parameters);
+    record->start(step);
+  }
+  record->begin_step();
+}
+
+void Stepper::begin(const GlobalBatch& batch) {
   samples_ = batch.size;
-  if (record_) record_batch(batch);
+  for (const Shard& shard : batch.shards) {
+    if (record) record->note_data(shard.number, shard.batch);
+  }
+  if (audit) audit->begin(step_);
   if (autograd_ != nullptr) {
     engine_ = nullptr;  // The model may drop it.
     engine_ = &autograd_->begin_sum(
-        control_, step, batch.shards.empty() ? -1 : batch.shards.back().number, record_);
+        control_, step_, batch.shards.empty() ? -1 : batch.shards.back().number, record, audit);
   } else {
+    if (generation_ != generation_of(world_)) make_engine();
     engine_->begin();
   }
   // The weight of an update is not known yet. prepare_update corrects the guess.
@@ -75,25 +97,15 @@ void Stepper::begin(const GlobalBatch& batch, std::int64_t step) {
     divisor_ = engine_->divisor(accumulate_ == 1 ? static_cast<double>(samples_) : nominal_weight_);
 }
 
-void Stepper::record_batch(const GlobalBatch& batch) const {
-  if (!record_->has_started()) {
-    record_weights(parameters);
-    record_->start(step_);
-  }
-  record_->begin_step();
-  for (const Shard& shard : batch.shards) record_->note_data(shard.number, shard.batch);
-}
-
 void Stepper::record_weights(const Parameters& some) const {
-  if (world_.rank() != 0) return;
-  for (const auto& [name, parameter] : some)
-    record_->note_weight(name, digest_of_tensor(parameter));
+  if (!record->needs_weights()) return;
+  for (const auto& [name, parameter] : some) record->note_weight(name, digest_of_tensor(parameter));
 }
 
 void Stepper::record_step() const {
-  if (!record_) return;
+  if (!record) return;
   record_weights(trained());
-  record_->end_step(step_);
+  record->end_step(step_);
 }
 
 Outputs Stepper::forward(const Shard& shard) const {
@@ -122,7 +134,9 @@ void Stepper::backward(const Shard& shard, const Outputs& outputs) {
   const auto count = static_cast<double>(outputs.losses.elements());
   const double weight = outputs.weight.value_or(count);
   if (outputs.weight) engine_->note_weight();
+  const bool is_copy = audit && audit->open_shard(shard.number);
   if (weight == 0) return;
+  if (is_copy) return audit_copy(outputs, factor * (weight / count));
   if (history_) history_->note({shard.number, shard.number + 1}, outputs.losses);
   const int partial = engine_->open(shard.number).partial;
   const Tensor& totals = engine_->totals(partial);
@@ -139,12 +153,20 @@ void Stepper::backward(const Shard& shard, const Outputs& outputs) {
     const Tensor& term = terms.of(parameter.name);
     const Tensor& place = engine_->gradient(partial, i++);
     if (place.type() != term.type()) cast(term, place.type(), into(place));
-    if (record_) record_->note_gradient(shard.number, parameter.name, digest_of_tensor(term));
+    if (record) record->note_gradient(shard.number, parameter.name, digest_of_tensor(term));
+    if (audit && audit->is_noting()) audit->note(parameter.name, digest_of_tensor(term));
   }
 }
 
+void Stepper::audit_copy(const Outputs& outputs, double factor) {
+  Gradients terms(parameters);
+  for (auto& [name, term] : terms.entries_) term.is_trained = owners_.contains(name);
+  model_.backward(outputs, factor, terms);
+  for (const auto& [name, optimizer] : owners_) audit->note(name, digest_of_tensor(terms.of(name)));
+}
+
 bool Stepper::forward_and_backward(std::span<const Shard> shards) {
-  if (!batched_ || !batched_->takes(shards)) return false;
+  if (!batched_ || (audit && audit->is_due(step_)) || !batched_->takes(shards)) return false;
   const BatchedPass& pass = *batched_;
   while (!shards.empty()) {
     const auto together = shards.first(pass.most_at_once(shards));
@@ -196,12 +218,16 @@ bool Stepper::is_built_in() const {
 
 Requests Stepper::sum(const Requests& own) {
   const TracedPhase phase(world_.runtime(), "sum");
-  if (history_) history_->end_step(step_);
   const Requests all = engine_->finish(own);
+  if (autograd_ != nullptr) autograd_->end_sum();
+  return all;
+}
+
+void Stepper::keep_sum() {
+  if (history_) history_->end_step(step_);
   gradients.clear();
   for (std::size_t i = 0; const ParameterLayout& parameter : engine_->parameters())
     gradients.emplace(parameter.name, engine_->gradient(engine_->result(), i++));
-  return all;
 }
 
 Tensor Stepper::weight_since_update() const {

@@ -16,7 +16,11 @@ class Stepper {
   Stepper(std::shared_ptr<ControlChannel> control, Model& model, const Optimizers& given,
           const TrainOptions& options, std::int64_t batch);
 
-  void begin(const GlobalBatch& batch, std::int64_t step);
+  // All ranks call this together, once for each step.
+  void open_step(std::int64_t step);
+
+  // From here to sum, a step may be repeated, and on other ranks than before.
+  void begin(const GlobalBatch& batch);
   [[nodiscard]] Outputs forward(const Shard& shard) const;
   void backward(const Shard& shard, const Outputs& outputs);
 
@@ -30,6 +34,9 @@ class Stepper {
 
   // Sums over all shards, and returns what any rank has asked.
   [[nodiscard]] Requests sum(const Requests& own);
+
+  // Once that sum counts.
+  void keep_sum();
 
   // From then until the next begin: Σ weight · loss, and Σ weight.
   [[nodiscard]] const Tensor& totals() const { return engine_->totals(engine_->result()); }
@@ -53,7 +60,7 @@ class Stepper {
   // As the function in parameter_sets.hpp, for some of the parameters.
   [[nodiscard]] std::map<std::string, bool> not_finite(const Parameters& some) const;
 
-  // All ranks call this together, at the end of a step.
+  // At the end of a step.
   void record_step() const;
 
   // Those that the latest step has trained.
@@ -68,11 +75,14 @@ class Stepper {
   const Parameters parameters;
   std::vector<Optimizer*> optimizers;
   GradientScaler scaler;
-  Parameters gradients;  // Of the parameters that are trained.
+  Parameters gradients;            // Of the parameters that are trained.
+  std::shared_ptr<Record> record;  // Or null, like the next.
+  std::shared_ptr<Audit> audit;
 
  private:
   void assign_parameters();
-  void record_batch(const GlobalBatch& batch) const;
+  void make_engine();
+  void audit_copy(const Outputs& outputs, double factor);
   void record_weights(const Parameters& some) const;
   [[nodiscard]] Gradients& terms_in(int partial);
   void add_subtree(const BatchedPass::Result& result, std::span<const Shard> shards,
@@ -90,10 +100,11 @@ class Stepper {
   std::map<std::string, Optimizer*> owners_;
   std::optional<BatchedPass> batched_;
   std::optional<LossHistory> history_;
-  std::shared_ptr<Record> record_;  // Or null.
 
   std::optional<StepEngine> own_engine_;  // Unless the model brings one.
   StepEngine* engine_ = nullptr;
+  bool adds_subtrees_ = false;
+  int generation_ = 0;              // Of the engine.
   std::map<int, Gradients> terms_;  // By partial sum.
 
   std::int64_t step_ = 0;

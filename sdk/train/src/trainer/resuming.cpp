@@ -302,6 +302,10 @@ void Training::checkpoint_if_due(bool has_evaluated) {
                                               : divides(saving.every_epochs, state.epochs);
   if (!is_regular && !score && !is_checkpoint_requested && !is_suspended_ && !is_over()) {
     if (has_evaluated) keep_fallback();
+    // The other ranks do not know of it, so no event can tell of it.
+    if (heals(world) && has_lost_save(store) &&
+        !dispatcher[TrainEvent::save_checkpoint].has_listeners() && diverged_parameter().empty())
+      store.async_save(state.steps, snapshot());
     return;
   }
   const TracedPhase phase(world.runtime(), "checkpoint");
@@ -310,7 +314,16 @@ void Training::checkpoint_if_due(bool has_evaluated) {
   dispatcher.emit(TrainEvent::save_checkpoint);
   is_checkpoint_requested = false;
   fallback_.reset();
-  store.async_save(state.steps, snapshot(), score);
+  const State saved = snapshot();
+  if (!heals(world) || (!score && !is_suspended_ && !is_over()))
+    return store.async_save(state.steps, saved, score);
+  // No later save could make up for this one, so the job waits until some rank 0 has written it.
+  bool has_saved = false;
+  transaction(world, [&] {
+    if (world.rank() == 0 && !std::exchange(has_saved, true))
+      store.async_save(state.steps, saved, score);
+    store.wait();
+  });
 }
 
 void Training::keep_fallback() {

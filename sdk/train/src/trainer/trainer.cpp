@@ -116,7 +116,7 @@ const Parameters& Trainer::gradients() {
 }
 
 void detail::enter_collective(Trainer& trainer, std::string_view call) {
-  trainer.training_->control->enter_collective(call);
+  transaction(trainer.world(), [&] { trainer.training_->control->enter_collective(call); });
 }
 
 Evaluation Trainer::evaluate(const Evaluator& evaluator) {
@@ -129,23 +129,29 @@ Evaluation Trainer::evaluate(const Evaluator& evaluator) {
 void Trainer::save_model(const std::filesystem::path& path) {
   training_->dispatcher.emit(TrainEvent::save_model);
   // The file is written first, so that a rank 0 which is here alone does not lose the model.
-  std::exception_ptr failure;
-  try {
-    if (world().rank() == 0) save_safetensors(path, training_->stepper.parameters);
-  } catch (...) {
-    failure = std::current_exception();
-  }
-  detail::enter_collective(*this, "save_model");
-  std::ignore = detail::on_rank_zero(world(), [&] {
-    if (failure) std::rethrow_exception(failure);
-    return State();
+  transaction(world(), [&] {
+    std::exception_ptr failure;
+    try {
+      if (world().rank() == 0) save_safetensors(path, training_->stepper.parameters);
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    detail::enter_collective(*this, "save_model");
+    std::ignore = detail::on_rank_zero(world(), [&] {
+      if (failure) std::rethrow_exception(failure);
+      return State();
+    });
   });
 }
 
 void Trainer::load_model(const std::filesystem::path& path) {
-  detail::enter_collective(*this, "load_model");
-  load_model(detail::tensors_in(detail::on_rank_zero(
-      world(), [&] { return State(load_safetensors(world().runtime(), path)); })));
+  const auto read = [&] { return State(load_safetensors(world().runtime(), path)); };
+  State values;
+  transaction(world(), [&] {
+    detail::enter_collective(*this, "load_model");
+    if (!detail::is_replacement(world())) values = detail::on_rank_zero(world(), read);
+  });
+  if (!values.is_null()) load_model(detail::tensors_in(values));  // A replacement gets its peers'.
 }
 
 void Trainer::load_model(const Parameters& values) {

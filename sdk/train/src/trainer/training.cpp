@@ -42,14 +42,21 @@ void Training::fit() {
   std::optional<StopSignals> signals;
   try {
     if (!options.checkpoints.folder.empty()) signals.emplace();
-    prepare();
-    check_sanity();
+    position_ = {add_to_history(fmt::format("fit {} {}", options.epochs, options.max_steps)), "",
+                 options.shards};
+    if (!is_replacement(world)) {
+      prepare();
+      check_sanity();
+    } else if (!options.checkpoints.folder.empty()) {
+      std::ignore = resume();  // It finds nothing, but may have to save one day.
+    }
     dispatcher.emit(train_begin);
     if (store_) never_finite_ = stepper.not_finite(stepper.parameters);
     run_stages();
     if (store_) {
       store_->wait();
-      world.barrier();  // No rank may end the job, or claim success, while rank 0 is saving.
+      // No rank may end the job, or claim success, while rank 0 is saving.
+      transaction(world, [&] { world.barrier(); });
     }
     state.outcome = is_suspended_ ? TrainOutcome::suspended : TrainOutcome::finished;
     dispatcher.emit_to_all(train_end);
@@ -86,6 +93,7 @@ void Training::prepare() {
                    {"the number of parameters", stepper.parameters.size()},
                    {"whether there are checkpoints", !saving.folder.empty()},
                    {"whether there is a record", !world.runtime().settings().record.empty()},
+                   {"audit", world.runtime().settings().audit},
                    {"every_steps", saving.every_steps},
                    {"every_epochs", saving.every_epochs},
                    {"keep_best", saving.keep_best},
@@ -120,7 +128,9 @@ bool Training::is_over() const {
 }
 
 void Training::run_stages() {
-  if (cursor_.is_event_due || cursor_.is_evaluation_due) {  // It was saved on an exception.
+  if (is_replacement(world)) {
+    let_ranks_change();
+  } else if (cursor_.is_event_due || cursor_.is_evaluation_due) {  // It was saved on an exception.
     if (cursor_.is_event_due) announce_stage();
     end_stage();
   } else if (state.steps == 0 && is_over()) {
@@ -132,6 +142,7 @@ void Training::run_stages() {
   while (!is_over() && !is_suspended_) {
     if (!cursor_.is_in_epoch) open_epoch();
     if (!epoch_) reopen_epoch();
+    if (has_stepped_ && state.steps_in_epoch < state.steps_per_epoch) let_ranks_change();
     if (!run_batch()) end_epoch();
     end_stage();
   }
@@ -151,18 +162,23 @@ void Training::open_epoch() {
   dispatcher.emit(train_epoch_begin);
   cursor_.sampler = sampler_->save().to(world.runtime());
   clock_start_ = Clock::now();
-  const Epoch& epoch = epoch_.emplace(
-      world, data,
-      EpochOptions{
-          state.epochs, options.shards, Mode::train, 0, {options.max_steps - state.steps}});
-  state.steps_per_epoch = epoch.batches();
-  cursor_.digest = digest_of(epoch);
+  bool is_repeated = false;
+  transaction(world, [&] {
+    if (std::exchange(is_repeated, true)) sampler_->load(cursor_.sampler.to(world.runtime()));
+    const Epoch& epoch = epoch_.emplace(
+        world, data,
+        EpochOptions{
+            state.epochs, options.shards, Mode::train, 0, {options.max_steps - state.steps}});
+    state.steps_per_epoch = epoch.batches();
+    cursor_.digest = digest_of(epoch);
+  });
 }
 
 bool Training::run_batch() {
   const TracedPhase step(world.runtime(), "step");
   if (!clock_start_) clock_start_ = Clock::now();
   if (!take_step()) return false;
+  has_stepped_ = true;
   limit_lead();
   announce_stage();
   return true;
@@ -180,18 +196,32 @@ void Training::limit_lead() {
   recent_losses_.pop_front();
 }
 
-bool Training::take_step() {
-  const Recorder::Scope recording(recorder_ ? &*recorder_ : nullptr);
-  if (epoch_ && stepper.batches_shards()) fetch_shards_together(*epoch_);
+std::optional<Requests> Training::sum_batch(std::int64_t& samples) {
   dispatcher.emit(fetch_data_begin);
   std::optional<GlobalBatch> batch;
-  if (const TracedPhase phase(world.runtime(), "fetch"); epoch_) batch = epoch_->next();
+  if (const TracedPhase phase(world.runtime(), "fetch"); epoch_) {
+    if (stepper.batches_shards()) fetch_shards_together(*epoch_);
+    seek(*epoch_, state.steps_in_epoch,
+         audited_shards(stepper.audit.get(), state.steps - state.steps_in_epoch));
+    batch = epoch_->next();
+  }
   dispatcher.emit(fetch_data_end);
-  if (!batch) return false;
+  if (!batch) return std::nullopt;
 
-  dispatcher.emit(train_batch_begin, {.batch = &*batch});
+  dispatcher.emit(train_batch_begin, {.batch = &*batch, .shards = &batch->shards});
   compute_gradients(*batch);
-  if (const Requests all = stepper.sum(own_requests()); !all.vote) agreed_ = all;
+  samples = batch->size;
+  return stepper.sum(own_requests());
+}
+
+bool Training::take_step() {
+  const Recorder::Scope recording(recorder_ ? &*recorder_ : nullptr);
+  stepper.open_step(state.steps);
+  std::int64_t samples = 0;
+  const std::optional<Requests> all = sum_batch_until_it_counts(samples);
+  if (!all) return false;
+  if (!all->vote) agreed_ = all;
+  stepper.keep_sum();
   const Tensor totals = cast(stepper.totals(), Type::f64);
   state.loss = cast(divide(totals[0], totals[1]), Type::f32);
   dispatcher.emit(after_backward);
@@ -208,15 +238,15 @@ bool Training::take_step() {
   stepper.record_step();
   ++state.steps;
   ++state.steps_in_epoch;
-  state.samples += batch->size;
-  cursor_.epoch_samples += batch->size;
+  state.samples += samples;
+  cursor_.epoch_samples += samples;
   cursor_.is_evaluation_due =
       options.evaluate_every > 0 && state.steps % options.evaluate_every == 0;
   return true;
 }
 
 void Training::compute_gradients(GlobalBatch& batch) {
-  stepper.begin(batch, state.steps);
+  stepper.begin(batch);
   if (!dispatcher[before_backward].has_listeners()) {
     if (stepper.forward_and_backward(batch.shards)) return dispatcher.emit(before_backward);
     // One shard at a time needs less memory, and finds its activations in the cache.
@@ -226,7 +256,7 @@ void Training::compute_gradients(GlobalBatch& batch) {
   std::vector<Outputs> outputs;
   outputs.reserve(batch.shards.size());
   for (const Shard& shard : batch.shards) outputs.push_back(stepper.forward(shard));
-  dispatcher.emit(before_backward, {.outputs = &outputs});
+  dispatcher.emit(before_backward, {.outputs = &outputs, .shards = &batch.shards});
   for (std::size_t i = 0; i < outputs.size(); ++i)
     stepper.backward(batch.shards[i], std::exchange(outputs[i], {}));
 }
@@ -263,7 +293,7 @@ void Training::end_epoch() {
   const auto totals = cursor_.epoch_totals.to_vector<double>();
   const double loss = totals[0] / totals[1];
   stop_clock();
-  check_same_on_all_ranks(world, stepper.trained());
+  transaction(world, [&] { check_same_on_all_ranks(world, stepper.trained()); });
   state.epoch_seconds.push_back(cursor_.epoch_seconds);
   state.metrics["train_loss"] = loss;
   if (state.steps_in_epoch == state.steps_per_epoch) ++state.epochs;
@@ -320,7 +350,8 @@ void Training::agree() {
   const TracedPhase phase(world.runtime(), "agree");
   Requests all = agreed_.value_or(own_requests());
   if (!std::exchange(agreed_, std::nullopt)) {
-    const auto votes = control->poll({all.stop, all.suspend});
+    std::vector<std::uint8_t> votes;
+    transaction(world, [&] { votes = control->poll({all.stop, all.suspend}); });
     all = {.stop = votes[0] != 0, .suspend = votes[1] != 0};
   }
   if (all.stop) cursor_.is_stopped = true;

@@ -1,4 +1,5 @@
-// A trainer's inside. training.cpp has its loop, and resuming.cpp all that concerns checkpoints.
+// A trainer's inside. training.cpp has its loop, resuming.cpp all that concerns checkpoints, and
+// healing.cpp what is repeated when ranks change or an audit fails.
 //
 // Training is a series of stages: a batch, or the end of an epoch, each with the evaluation that is
 // due after it. Between two stages, the ranks agree on whether to go on, and checkpoints are taken.
@@ -11,6 +12,7 @@
 #include <lockstep/checkpoints.hpp>
 #include <lockstep/detail/recorder.hpp>
 #include <lockstep/detail/sharing.hpp>
+#include <lockstep/detail/transaction.hpp>
 #include <lockstep/trainer.hpp>
 
 #include "callbacks/dispatcher.hpp"
@@ -63,6 +65,7 @@ class Training {
   [[nodiscard]] bool run_batch();
   [[nodiscard]] bool take_step();
   void limit_lead();
+  [[nodiscard]] std::optional<Requests> sum_batch(std::int64_t& samples);  // Nothing at the end.
   void compute_gradients(GlobalBatch& batch);
   void update_parameters();
   void end_epoch();
@@ -75,6 +78,11 @@ class Training {
   void stop_clock();
   [[nodiscard]] double epoch_seconds() const;
   [[nodiscard]] bool is_over() const;
+
+  [[nodiscard]] std::optional<Requests> sum_batch_until_it_counts(std::int64_t& samples);
+  void let_ranks_change();
+  [[nodiscard]] State state_for_newcomer();
+  void take_state_of_peer(const State& saved);
 
   [[nodiscard]] bool resume();
   void check_same_job(const State& saved) const;
@@ -97,6 +105,8 @@ class Training {
   std::optional<Recorder> recorder_;  // If steps are recorded.
   std::deque<Tensor> recent_losses_;  // Of the steps that the host may be ahead by.
   std::optional<Clock::time_point> clock_start_;
+  Position position_;
+  bool has_stepped_ = false;  // In this process.
   bool has_begun_ = false;
   bool is_suspended_ = false;
   bool is_closing_ = false;  // An epoch is being ended early, which no checkpoint may record.

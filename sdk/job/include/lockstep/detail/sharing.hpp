@@ -7,7 +7,8 @@
 
 namespace lockstep::detail {
 
-// All ranks call each of these together, and wait.
+// All ranks call each of these together, and wait. A replacement that has not joined yet is alone
+// in them, and gets a null from rank 0.
 
 // Rank 0's state. The others get tensors of their own.
 [[nodiscard]] State broadcast_state(const Communicator& world, const State& state);

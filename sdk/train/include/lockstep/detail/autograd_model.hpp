@@ -1,6 +1,7 @@
 // A model whose gradients and optimisers are another library's. It may change at any time.
 #pragma once
 
+#include <lockstep/detail/audit.hpp>
 #include <lockstep/detail/record.hpp>
 #include <lockstep/detail/resuming.hpp>
 #include <lockstep/detail/step_engine.hpp>
@@ -12,13 +13,17 @@ namespace lockstep::detail {
 class AutogradModel : public Model {
  public:
   // Begins a sum of the parameters that are trained now. `last_shard` is this rank's, or -1.
-  // Each shard's gradients go into the record, if there is one.
+  // Each shard's gradients go to the record and the audit, where there is one.
   [[nodiscard]] virtual StepEngine& begin_sum(const std::shared_ptr<ControlChannel>& control,
                                               std::int64_t step, int last_shard,
-                                              const std::shared_ptr<Record>& record) = 0;
+                                              const std::shared_ptr<Record>& record,
+                                              const std::shared_ptr<Audit>& audit) = 0;
 
   // Adds the gradient of `factor` times the shard's weight times its loss to that sum.
   virtual void add_shard(const Outputs& outputs, double factor) = 0;
+
+  // All ranks call this together, after the sum. What else they share in a step, they share now.
+  virtual void end_sum() = 0;
 
   // The optimisers get these, until an empty set takes them away again.
   virtual void set_gradients(const Parameters& gradients) = 0;

@@ -7,11 +7,11 @@
 
 namespace lockstep::detail {
 
-// For the trainer and for a user's own loop. Only rank 0 should have one that writes.
+// For the trainer and for a user's own loop. Every rank has one, and rank 0's writes.
 class ProgressDisplay {
  public:
   // `epochs` may be kNoLimit.
-  ProgressDisplay(ProgressStyle style, const Runtime& runtime, std::int64_t epochs);
+  ProgressDisplay(ProgressStyle style, Communicator world, std::int64_t epochs);
 
   // Reading a loss waits for the device, so steps are shown at intervals.
   [[nodiscard]] bool is_step_due() const;
@@ -19,7 +19,7 @@ class ProgressDisplay {
 
   void show_epoch(const TrainState& state);
   void show_evaluation(const TrainState& state);
-  void show_end(const TrainState& state, const Communicator& world);
+  void show_end(const TrainState& state);
   void erase_bar();
 
  private:
@@ -28,6 +28,7 @@ class ProgressDisplay {
 
   [[nodiscard]] std::string heading(std::int64_t epoch) const;
 
+  Communicator world_;
   ProgressStyle style_;
   std::int64_t epochs_;
   Seconds interval_;

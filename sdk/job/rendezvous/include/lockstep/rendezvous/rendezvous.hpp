@@ -19,6 +19,7 @@ struct Rendezvous {
   std::vector<os::Endpoint>
       endpoints{};            // Any of them leads to the store. With none, it is on this host.
   bool has_launcher = false;  // Else rank 0 may not have started its store yet.
+  bool heals = false;
   std::unique_ptr<StoreServer> server{};
   mutable std::atomic_flag has_joined{};
 };

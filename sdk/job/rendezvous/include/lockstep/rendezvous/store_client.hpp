@@ -18,9 +18,9 @@ namespace lockstep::detail {
 class StoreClient {
  public:
   // With `members`, which are ranks of the job, it is a join of that group. Ranks are then counted
-  // within it.
+  // within it. Joins of different generations never meet.
   StoreClient(Settings job, std::shared_ptr<const Rendezvous> rendezvous,
-              std::vector<int> members = {});
+              std::vector<int> members = {}, int generation = 0);
   StoreClient(const StoreClient&) = delete;
   StoreClient& operator=(const StoreClient&) = delete;
   ~StoreClient();
@@ -50,7 +50,11 @@ class StoreClient {
   static void heartbeat(const Rendezvous& rendezvous, const std::string& backend, bool has_got_on,
                         const std::string& activity) noexcept;
 
+  // Likewise, that this rank's own hardware is faulty.
+  static void report_fault(const Rendezvous& rendezvous, const std::string& cause) noexcept;
+
  private:
+  friend class LauncherClient;
   class Connection;
 
   [[nodiscard]] bool join(std::string& obstacle);
@@ -59,9 +63,25 @@ class StoreClient {
   Settings settings_;
   const std::shared_ptr<const Rendezvous> rendezvous_;
   const std::vector<int> members_;
+  const int generation_;
   std::unique_ptr<Connection> connection_;  // Null in a job of one rank.
   std::map<std::string, std::string, std::less<>> own_;
   std::string value_;
+};
+
+// Makes calls that the launcher itself answers, one at a time. It throws plugin::Error.
+class LauncherClient {
+ public:
+  LauncherClient(const Rendezvous& rendezvous, std::chrono::duration<double> timeout);
+  LauncherClient(const LauncherClient&) = delete;
+  LauncherClient& operator=(const LauncherClient&) = delete;
+  ~LauncherClient();
+
+  [[nodiscard]] std::string call(std::string text);
+
+ private:
+  const int rank_;
+  std::unique_ptr<StoreClient::Connection> connection_;
 };
 
 }  // namespace lockstep::detail

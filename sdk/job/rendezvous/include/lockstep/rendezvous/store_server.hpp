@@ -2,6 +2,8 @@
 #pragma once
 
 #include <chrono>
+#include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -36,8 +38,26 @@ class StoreServer {
   // Says that a rank's process has ended, so that nobody waits for it to join.
   void mark_ended(int rank);
 
+  // Makes room for one more rank, with the next number.
+  void add_rank();
+
   // The peer because of which a rank says that it has failed.
   [[nodiscard]] std::optional<int> culprit_of(int rank) const;
+  void forget_culprits();
+
+  // Why a rank says that its own hardware is faulty.
+  [[nodiscard]] std::optional<std::string> fault_of(int rank) const;
+
+  struct Call {
+    std::uint64_t caller;  // A connection, which makes one call at a time.
+    int rank;
+    std::string text;  // Empty if the connection has closed.
+  };
+
+  // Until this, calls are refused. `notify` runs on the store's thread when there is one to take.
+  void allow_calls(std::function<void()> notify);
+  [[nodiscard]] std::optional<Call> take_call();
+  void answer(std::uint64_t caller, std::string text);
 
   // The backend that a rank has last joined with, unless that is cpu. Else empty.
   [[nodiscard]] std::string backend() const;
