@@ -42,5 +42,13 @@ TEST(Soak, AShortRunFindsNoHangOrphanOrLeftoverFile) {
   EXPECT_TRUE(has_all(outcome.out, {"16 jobs", "-9: the launcher is killed"}));
 }
 
+TEST(Soak, AShortRunOfHealingChangesNoBit) {
+  const std::string script = SOURCE_FOLDER "/tools/soak_healing.py";
+  const std::string programs = BUILD_FOLDER "/bin";
+  const Outcome outcome = run({NUMPY_PYTHON, "-B", script, "--faults", "15", "--programs", programs});
+  EXPECT_STATUS(outcome, 0);
+  EXPECT_TRUE(has_all(outcome.out, {"15 faults, and no hang"}));
+}
+
 }  // namespace
 }  // namespace lockstep::test

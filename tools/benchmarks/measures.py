@@ -92,13 +92,16 @@ def wide() -> Samples:
     return training("wide", [WORKLOADS, "wide", DATA], ["--wide", "--epochs", "2"])
 
 
-def torch_model(ranks: int, model: str, runner: str, *flags: str) -> dict[str, float]:
+def torch_model(
+    ranks: int, model: str, runner: str, *flags: str, **variables: str
+) -> dict[str, float]:
     python: Command = [TORCH / "bin/python"]
     if ranks > 1:
         python = [*python, *TORCHRUN] if runner == "micro" else launch(ranks, *python)
     result = run(
         [*python, HERE / "torch_models.py", model, runner, *flags],
-        {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(BUILD / "python")},
+        {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(BUILD / "python")}
+        | variables,
     )
     figures: dict[str, float] = json.loads(result.output.splitlines()[-1])
     return figures
@@ -109,6 +112,27 @@ def gpt() -> Samples:
         for runner, _ in in_turns({name: [] for name in ["micro", *TORCH_RUNNERS]}, 2):
             figures = torch_model(ranks, "gpt-small", runner, "--steps", "8")
             yield f"gpt {runner} {ranks}", figures["ms_per_step"]
+
+
+def safety() -> Samples:
+    settings = {
+        "plain": {},
+        "record": {"LOCKSTEP_RECORD": str(PEERS / "record")},
+        "audit": {"LOCKSTEP_AUDIT": "1"},
+    }
+    for name, _ in in_turns({name: [] for name in settings}, 2):
+        yield (
+            f"safety {name}",
+            torch_model(1, "gpt-small", "loop", "--steps", "8", **settings[name])["ms_per_step"],
+        )
+    job: Command = ["--", BUILD / "bin/lockstep-fashion", "--progress", "json"]
+    ways: dict[str, Command] = {
+        "heals": [LOCKSTEP, "run", "-n", "2", "--heal", *job],
+        "fails": [LOCKSTEP, "run", "-n", "2", *job],
+    }
+    for name, command in in_turns(ways, 2):
+        for seconds in json.loads(run(command).output.splitlines()[-1])["epoch_seconds"][1:]:
+            yield f"safety {name}", seconds
 
 
 def lora() -> Samples:
@@ -238,6 +262,13 @@ BENCHMARKS: dict[Callable[[], Samples], list[Row]] = {
             (2, "2 ranks", "DDP", 0.95),
         ]
         for runner, name in TORCH_RUNNERS.items()
+    ],
+    safety: [
+        Row(
+            "gpt-small with a record", "ms", "safety record", "Without", ["safety plain"], 1 / 1.03
+        ),
+        Row("gpt-small, an audited step", "ms", "safety audit", "Without", ["safety plain"], 1 / 2),
+        Row("Reference epoch under --heal", "s", "safety heals", "Without", ["safety fails"], None),
     ],
     lora: [
         Row(

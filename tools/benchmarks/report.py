@@ -48,7 +48,9 @@ def table(outcomes: list[Outcome]) -> str:
 def chart(outcomes: list[Outcome]) -> str:
     """Bars from a ratio of 1, on a logarithmic scale, for the rows that race a peer."""
     shown = [
-        each for each in outcomes if each.row.peer not in {"Limit", "1 million", "Empty program"}
+        each
+        for each in outcomes
+        if each.row.peer not in {"Limit", "1 million", "Empty program", "Without"}
     ]
     bottom = 40 + 22 * len(shown)
 

@@ -64,7 +64,7 @@ TEST(StoreFuzzing, LeavesItServing) {
     for (const std::string& call : calls)
       fuzz(call,
            [](const std::string& bytes, std::mt19937&) { converse(request(kCall, "", bytes)); });
-    EXPECT_TRUE(converse(join, {60, 0}).ends_with("its value"));
+    EXPECT_TRUE(has_all(converse(join + reports, {60, 0}), {"its value"}));
     EXPECT_TRUE(
         has_all(converse(request(kCall, "", call_of(R"({"is": "hello"})")), {60, 0}), {"members"}));
   };

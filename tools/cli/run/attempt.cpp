@@ -206,6 +206,7 @@ class Attempt {
       report += fmt::format("\n  rank {} {}", rank, ranks_[rank].ending ? "has ended" : state);
     }
     hosts_.announce(report);
+    if (healer_) result_.has_lost_ranks = true;
     status_ = 1;
     stop(SIGTERM);
   }
