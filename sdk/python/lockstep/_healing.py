@@ -57,4 +57,4 @@ def resize(shards: int, save: Callable[[], Any], load: Callable[[Any], object]) 
     A replacement waits in its first call, in which `load` gets what `save` gives on rank 0.
     """
     _core.world.shards_held(shards)
-    _core.resize("resize", "", shards, lambda: encode(save()), lambda saved: load(decode(saved)))
+    _core.resize("resize", "", shards, 0, lambda: encode(save()), lambda saved: load(decode(saved)))

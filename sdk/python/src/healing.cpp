@@ -39,7 +39,7 @@ void bind_transaction(nb::module_& module) {
 void bind_audit(nb::module_& module) {
   using detail::Audit;
   nb::class_<Audit>(module, "Audit")
-      .def("is_due", &Audit::is_due)
+      .def("try_newcomer", &Audit::try_newcomer)
       .def("copied_shard", &Audit::copied_shard)
       .def("begin", &Audit::begin)
       .def("open_shard", &Audit::open_shard)
@@ -65,12 +65,13 @@ void bind_healing(nb::module_& module) {
   module.def("generation", [] { return detail::generation_of(whole_world()); }, Unlock());
   module.def("is_replacement", [] { return detail::is_replacement(whole_world()); }, Unlock());
   module.def("is_alone", [] { return detail::is_alone(whole_world()); }, Unlock());
+  module.def("epoch_of_peers", [] { return detail::epoch_of_peers(whole_world()); }, Unlock());
   module.def("add_to_history", detail::add_to_history);
   module.def("resize", [](std::string loop, std::string call_of_loop, int shards,
-                          const nb::callable& save, const nb::callable& load) {
+                          std::int64_t epoch, const nb::callable& save, const nb::callable& load) {
     const Unlocked guard;
     return detail::resize(
-        whole_world(), {std::move(loop), std::move(call_of_loop), shards},
+        whole_world(), {std::move(loop), std::move(call_of_loop), shards, epoch},
         [&] {
           const Locked gil;
           return state_of(call(save));

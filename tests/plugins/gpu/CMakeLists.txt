@@ -33,7 +33,7 @@ target_compile_definitions(gpu_tests PRIVATE
 foreach(backend IN ITEMS simcuda simhip)
   set(on ${test_plugins} LOCKSTEP_BACKEND=${backend})
   lockstep_test_again(Operations.On_${backend} tensor -Cpu* ${on} LOCKSTEP_DEVICE=1)
-  lockstep_test_again(Training.On_${backend} train -*FromEvery*:*AtAnyEvent*:*MoreEpochs*:*WasStopped*:*SeveralOptimisers* ${on})
+  lockstep_test_again(Training.On_${backend} train -*FromEvery*:*AtAnyEvent*:*MoreEpochs*:*WasStopped*:*SeveralOptimisers*:Healing.*:Transactions.* ${on})
   lockstep_test_again(Collectives.On_${backend} job *Collectives* ${on})
   lockstep_test_again(Faults.On_${backend} job -*Collectives*:Safetensors.*:*Memory*:Fork.* ${on})
 endforeach()

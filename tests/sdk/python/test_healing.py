@@ -64,7 +64,7 @@ def test_a_replacement_that_cannot_join_says_why_and_harms_nothing(run):
         (run.folder / "go on").unlink(missing_ok=True)
         process = run.start(TRAINING.format(in_replacement=change), 2, options=["--heal"])
         messages = ""
-        while "before it had joined" not in messages and (line := process.stderr.readline()):
+        while "a replacement)" not in messages and (line := process.stderr.readline()):
             messages += line
         (run.folder / "go on").touch()
         assert cause in messages + process.stderr.read()

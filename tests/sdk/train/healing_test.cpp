@@ -84,6 +84,8 @@ void train() {
                    .checkpoints = {.folder = folder / "saved", .every_epochs = 5, .keep_last = 99},
                    .callbacks = {std::make_shared<Shift>(), metrics_log(folder / "metrics", 1)},
                    .progress = ProgressStyle::log});
+  trainer.on(TrainEvent::train_batch_begin, "decay",
+             [&](Trainer&) { job.sgd.set_lr(job.sgd.lr() * 0.99); });
   trainer.on(TrainEvent::train_batch_end, "faults",
              [](Trainer& self) { misbehave(self.world(), self.state().steps); });
   trainer.fit();

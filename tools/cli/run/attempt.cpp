@@ -232,7 +232,7 @@ class Attempt {
   }
 
   void stop(int number) {
-    if (healer_) healer_->give_up("it is being stopped");
+    if (healer_) status_ ? healer_->give_up("it has failed") : healer_->stop(number);
     stopping_ = number;
     kill_at_ = Signals::after(options_.grace);
     send(number);

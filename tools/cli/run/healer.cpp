@@ -5,6 +5,8 @@
 
 #include <algorithm>
 
+#include <lockstep/error.hpp>
+
 namespace lockstep::cli {
 namespace {
 
@@ -67,7 +69,8 @@ void Healer::take(const detail::StoreServer::Call& call) {
     act_on(call.rank, parsed.message);
     std::ignore = answer_to(parsed);  // So that nothing malformed is kept.
     if (parsed.message.at("is") == "watch") watchers_[call.rank] = {call.caller, std::nullopt};
-    if (parsed.message.at("is") == "join") joins_[call.rank] = parsed.message;
+    if (parsed.message.at("is") == "join")
+      joins_[call.rank] = parsed.message.at("position").get<Json::object_t>();
     calls_[call.caller] = parsed;
   } catch (const Json::exception& error) {
     give_up(
@@ -78,13 +81,16 @@ void Healer::take(const detail::StoreServer::Call& call) {
 
 void Healer::act_on(int rank, const Json& message) {
   const std::string what = message.at("is");
+  if (what == "hello" && states_[rank] == State::starting)
+    offered_calls_[rank] = position_.at("call");
   if (!is_member(rank)) return;
   const bool is_current = message.value("generation", -1) == coordinator_.generation().number;
   if (is_current && message.contains("position")) {
     const Json& given = message.at("position");
     position_ = {{"loop", given.at("loop")},
                  {"call", given.at("call")},
-                 {"shards", given.at("shards").get<int>()}};
+                 {"shards", given.at("shards").get<int>()},
+                 {"epoch", given.at("epoch")}};
   }
   if (what == "position" && is_current) {
     seed_ = message.at("seed");
@@ -95,7 +101,9 @@ void Healer::act_on(int rank, const Json& message) {
                        ? kLastCall
                        : Seconds(std::clamp(message.at("patience").get<double>(), 0.0, 1e9)));
   } else if (what == "ready") {
-    states_[rank] = State::member;
+    admit(rank);
+  } else if (what == "withdraw") {
+    lose(rank, "cannot join: " + message.at("why").get<std::string>(), false);
   } else if (what == "print" && message.at("line") > latest_line_) {
     latest_line_ = message.at("line");
     hosts_.tell(ranks_[rank].host, {{"is", "print"},
@@ -116,9 +124,6 @@ Json Healer::answer_to(const Call& call) const {
   const std::string what = message.at("is");
   const detail::Generation& now = coordinator_.generation();
   const bool is_over = !coordinator_.refusal().empty();
-  const auto dismissal = [](std::string_view why) {
-    return Json{{"is", "dismissed"}, {"why", why}};
-  };
   if (what == "watch") {
     if (states_[rank] == State::gone) return {{"is", "lost"}};
     Json state{{"is", "watch"},
@@ -128,19 +133,14 @@ Json Healer::answer_to(const Call& call) const {
     return state == message ? Json() : state;
   }
   if (what == "report") {
-    if (!is_member(rank)) return dismissal("");
+    if (!is_member(rank)) return {{"is", "dismissed"}};
     if (message.at("generation") == now.number) return is_over ? Json{{"is", "refused"}} : Json();
   } else if (what == "join" && !is_member(rank)) {
-    const Json& own = message.at("position");
-    if (is_over || states_[rank] != State::starting) return dismissal("it is not wanted any more");
-    if (own.at("loop") != position_.at("loop") || own.at("shards") != position_.at("shards"))
-      return dismissal(
-          "the others have other data or settings, or are past the program's first loop");
-    return own.at("call") != position_.at("call") ? Json{{"is", "skip"}} : Json();
+    return {};
   } else if (what != "join" && what != "hello") {
     return {{"is", "done"}};
   }
-  return {{"is", "generation"}, {"generation", now}};
+  return {{"is", "generation"}, {"generation", now}, {"position", position_}};
 }
 
 void Healer::answer_calls(bool is_tick) {
@@ -183,8 +183,10 @@ bool Healer::absorbs(int rank) {
   const Ending ending = ranks_[rank].ending.value_or(Ending{});
   if (states_[rank] == State::gone || states_[rank] == State::dismissed) return true;
   const auto fault = store_.fault_of(rank);
+  if (ending.status() == 0 || ending.status() == kStoppedStatus) admit(rank);
   if (states_[rank] == State::member &&
-      (!coordinator_.refusal().empty() || (!fault && !is_loss(ending)))) {
+      (!coordinator_.refusal().empty() || ending.status() == 128 + stop_signal_ ||
+       (!fault && !is_loss(ending)))) {
     give_up(fmt::format("rank {} has ended", rank));
     return false;
   }
@@ -203,15 +205,16 @@ bool Healer::absorbs_stall() {
 void Healer::lose(int rank, const std::string& what, bool is_replaced) {
   const Rank& lost = ranks_[rank];
   const bool was_member = is_member(rank);
+  const bool is_replacement = states_[rank] != State::member;
   if (was_member) coordinator_.lose(rank);
   if (!was_member && ++failed_starts_ > options_.max_healings) is_replaced = false;
   if (is_replaced && !coordinator_.leaving.contains(rank))
     vacancies_.emplace(lost.host, lost.local);
   if (store_.fault_of(rank)) faulty_.emplace(lost.host, lost.local);
   kill(rank);
-  hosts_.announce(fmt::format("rank {} (process {}{}) {}{}", rank, lost.process,
+  hosts_.announce(fmt::format("rank {} (process {}{}{}) {}", rank, lost.process,
                               options_.most_hosts > 1 ? fmt::format(" on host {}", lost.host) : "",
-                              what, was_member ? "" : ", before it had joined"));
+                              is_replacement ? ", a replacement" : "", what));
 }
 
 // Even one that has ended may have left children.
@@ -223,12 +226,35 @@ void Healer::kill(int rank) {
   store_.mark_ended(rank);
 }
 
+// One at a time, since each is audited in its first step. One that is elsewhere in the program is
+// ended, or it would run the rest of that with no state.
 void Healer::choose_joining() {
   coordinator_.joining.clear();
   std::erase_if(joins_, [&](const auto& entry) { return states_[entry.first] != State::starting; });
-  for (const auto& [rank, message] : joins_) {
-    if (answer_to({rank, message}).is_null()) coordinator_.joining.insert(rank);
+  for (auto& [rank, own] : joins_) {
+    if (own["loop"] != position_["loop"] || own["shards"] != position_["shards"]) {
+      lose(rank,
+           "cannot join: the others have other data or settings, or are past the program's first "
+           "loop",
+           false);
+    } else if (own["call"] != position_["call"] && own["call"] == offered_calls_[rank]) {
+      lose(rank, "has just missed the others' epoch", true);
+    } else if (own["call"] != position_["call"]) {
+      lose(rank,
+           "cannot join: the others are in a later call of run.steps. Begin a loop over epochs at "
+           "run.start_epoch.",
+           false);
+    } else if (coordinator_.joining.empty() && std::ranges::count(states_, State::newcomer) == 0) {
+      coordinator_.joining.insert(rank);
+    }
   }
+}
+
+void Healer::admit(int rank) {
+  if (states_[rank] != State::newcomer) return;
+  states_[rank] = State::member;
+  hosts_.announce(fmt::format("rank {} joins, and the job goes on with {}", rank,
+                              ranks_text(coordinator_.survivors().size())));
 }
 
 void Healer::begin_generation(const std::vector<int>& before) {
@@ -240,9 +266,7 @@ void Healer::begin_generation(const std::vector<int>& before) {
     changes += fmt::format("rank {} leaves, and ", rank);
   }
   for (const int rank : members) {
-    if (states_[rank] != State::starting) continue;
-    states_[rank] = State::newcomer;
-    changes += fmt::format("rank {} joins, and ", rank);
+    if (states_[rank] == State::starting) states_[rank] = State::newcomer;
   }
   if (std::exchange(rank_zero_, members.front()) != members.front())
     changes += fmt::format("rank {} becomes rank 0, and ", rank_zero_);
@@ -264,7 +288,7 @@ int Healer::planned_size() const {
 
 // Not before the survivors are at work again, since a start would take processors from them.
 void Healer::start_replacements() {
-  if (vacancies_.empty() || position_.is_null() || is_unsettled()) return;
+  if (vacancies_.empty() || position_.is_null() || is_unsettled() || stop_signal_ != 0) return;
   for (const auto& [host, local] : std::exchange(vacancies_, {})) {
     if (std::ranges::count(hosts_.present(), host) == 0) continue;
     if (const int shards = position_.at("shards"); planned_size() >= shards) {
@@ -320,6 +344,13 @@ void Healer::shrink(int host) {
       return;
   }
   hosts_.announce("the job cannot shrink: there is no rank on that host but rank 0");
+}
+
+void Healer::stop(int signal) {
+  stop_signal_ = signal;
+  for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
+    if (states_[rank] == State::starting) kill(rank);
+  }
 }
 
 void Healer::pause(bool is_paused) {

@@ -32,6 +32,9 @@ class Healer {
   void grow(int host);
   void shrink(int host);
 
+  // The ranks get this signal. They may still need a healing in order to save.
+  void stop(int signal);
+
   void pause(bool is_paused);
   void give_up(const std::string& why) { coordinator_.give_up(why); }
 
@@ -66,6 +69,7 @@ class Healer {
   void lose(int rank, const std::string& what, bool is_replaced);
   void kill(int rank);
   void choose_joining();
+  void admit(int rank);
   void begin_generation(const std::vector<int>& before);
   void start_replacements();
   void end_healing();
@@ -81,7 +85,8 @@ class Healer {
 
   std::map<std::uint64_t, Call> calls_;      // Those that have no answer yet, by caller.
   std::map<int, Watcher> watchers_;          // By rank.
-  std::map<int, Json> joins_;                // The latest of each replacement that waits.
+  std::map<int, Json> joins_;                // The position of each replacement that waits.
+  std::map<int, Json> offered_calls_;        // Where the members were when each last asked.
   std::set<std::pair<int, int>> vacancies_;  // Each is a host and a local rank.
   std::set<std::pair<int, int>> faulty_;
   Json position_;  // Of the members. Null until they have been between two steps.
@@ -90,6 +95,7 @@ class Healer {
   int healings_ = 0;  // As last announced, like the next.
   int rank_zero_ = 0;
   int failed_starts_ = 0;
+  int stop_signal_ = 0;
 
   Clock::time_point next_tick_ = Clock::now();
   Clock::time_point latest_change_ = Clock::now();

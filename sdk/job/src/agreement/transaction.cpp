@@ -52,7 +52,10 @@ bool report(const Communicator& world, HealingState& healing, std::int64_t held,
 }
 
 Json json_of(const Position& position) {
-  return {{"loop", position.loop}, {"call", position.call}, {"shards", position.shards}};
+  return {{"loop", position.loop},
+          {"call", position.call},
+          {"shards", position.shards},
+          {"epoch", position.epoch}};
 }
 
 // The launcher starts no replacement before this, and does not take a healing for complete.
@@ -79,14 +82,9 @@ bool has_any_rank_changes(const Communicator& world, const HealingState& healing
   return any.item<std::uint8_t>() != 0;
 }
 
-bool wait_for_admission(HealingState& healing, const Position& position) {
+void wait_for_admission(HealingState& healing, const Position& position) {
   const Json answer = healing.call({{"is", "join"}, {"position", json_of(position)}});
-  if (answer.at("is") == "skip") return false;
-  if (answer.at("is") == "dismissed")
-    throw Error(ErrorCode::unsupported,
-                "this replacement cannot join the job: " + answer.at("why").get<std::string>());
   healing.enter(answer.at("generation").get<Generation>());
-  return true;
 }
 
 void give_state_to_newcomers(const Communicator& world, HealingState& healing,
@@ -187,14 +185,16 @@ std::string add_to_history(const std::string& entry) {
 
 bool resize(const Communicator& world, const Position& position, const std::function<State()>& save,
             const std::function<void(const State&)>& load) {
-  if (!heals(world)) return true;
+  if (!heals(world)) return false;
   HealingState& healing = *healing_of(world);
   if (healing.is_in_transaction) refuse("resize", "it belongs between transactions");
   const bool is_new = healing.is_replacement();
-  if (is_new && !wait_for_admission(healing, position)) return false;
+  if (std::exchange(healing.is_newcomer, is_new)) healing.call({{"is", "ready"}});
+  if (is_new) wait_for_admission(healing, position);
   tell_position(world, healing, position);
-  if (!is_new && !has_any_rank_changes(world, healing)) return true;
+  if (!is_new && !has_any_rank_changes(world, healing)) return false;
 
+  bool has_newcomer = false;
   transaction(world, [&] {
     // The first answer may be that to another rank's failure in the transaction before.
     while (healing.generation().resized_at != healing.committed + 1) {
@@ -202,10 +202,18 @@ bool resize(const Communicator& world, const Position& position, const std::func
       rejoin(world);
     }
     pass(HealingPoint::resized, healing.committed + 1);
+    has_newcomer = healing.generation().newcomers > 0;
     give_state_to_newcomers(world, healing, save, load);
   });
-  if (is_new) healing.call({{"is", "ready"}});
-  return true;
+  return has_newcomer;
+}
+
+std::int64_t epoch_of_peers(const Communicator& world) {
+  return healing_of(world)->call({{"is", "hello"}}).at("position").at("epoch");
+}
+
+void withdraw(const Communicator& world, const std::string& why) {
+  healing_of(world)->call({{"is", "withdraw"}, {"why", why}});
 }
 
 void do_on_rank_zero(const Communicator& world, std::function<void()> duty) {
@@ -230,6 +238,7 @@ void print_once(const Communicator& world, const std::string& text) {
 
 void report_fault(const Communicator& world, const std::string& cause) noexcept {
   StoreClient::report_fault(*membership_of(world).rendezvous(), cause);
+  if (heals(world)) world.abort(cause);  // The launcher then ends this process at once.
 }
 
 }  // namespace detail

@@ -42,6 +42,7 @@ class HealingState {
 
   // The rest belongs to the thread that makes the transactions.
   std::int64_t committed = 0;
+  bool is_newcomer = false;                   // Until the end of its first step.
   bool is_loading = false;                    // A newcomer is taking in its state.
   std::vector<std::function<void()>> duties;  // Those that rank 0 may not have done.
   std::pair<std::int64_t, int> latest_line;   // `committed` at that time, and a count.

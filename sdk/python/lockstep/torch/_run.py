@@ -64,7 +64,8 @@ class Run:
     """What `prepare` returns. All ranks make the same calls."""
 
     start_epoch: int
-    """Where a loop over epochs begins: at that of the checkpoint's last step, or else 0."""
+    """Where a loop over epochs begins: at that of the checkpoint's last step, or else 0. In a
+    replacement, it is the one that the others are in."""
 
     def __init__(
         self, prepared: Prepared, shards: int, saving: Checkpoints | None, progress: str
@@ -102,6 +103,8 @@ class Run:
         self._newest = self._store.load_latest() if self._store else None
         if self._newest is None:
             prepared.take_rank_zeros_tensors()
+            if _core.is_replacement():
+                self.start_epoch = _core.epoch_of_peers()
             return
         with _resuming_from(self._newest[0]):
             saved = self._newest[3]
@@ -143,8 +146,8 @@ class Run:
         if self._store and self._never_finite is None:
             # An infinity that is there from the start is meant, as in a mask.
             self._never_finite = set(not_finite(self._prepared.parameters()))
-        if _core.is_replacement() and not self._let_ranks_change(epochs, most):
-            return iter(())
+        if _core.is_replacement():
+            self._let_ranks_change(epochs, most)
         loop = self._go(epochs, most)
         self._loop = weakref.ref(loop)
         return loop
@@ -213,8 +216,7 @@ class Run:
             )
         return epoch
 
-    def _let_ranks_change(self, epochs: int, max_steps: int) -> bool:
-        """False for a replacement whose peers are in a later call of `steps`."""
+    def _let_ranks_change(self, epochs: int, max_steps: int) -> None:
         context = self._context
 
         def save() -> dict[str, Any]:
@@ -236,7 +238,11 @@ class Run:
                 context.record.go_on_from(saved["record"])
 
         call = f"{epochs} {max_steps} {self._breaks}"
-        return _core.resize(self._history, call, context.shards, save, load)
+        has_newcomer = _core.resize(
+            self._history, call, context.shards, self._cursor.epochs, save, load
+        )
+        if has_newcomer and context.audit:
+            context.audit.try_newcomer(self._cursor.steps)
 
     def _plan(self, number: int, most: int) -> _core.Epoch:
         context, first = self._context, self._cursor.steps_in_epoch

@@ -342,15 +342,22 @@ class Step:
         if (loop := self._loop()) is not None:
             loop.close()
         left, self._unfinished = self._unfinished, None
-        if left is not None and left.added:
+        if left is None or not (left.added or self._void):
+            return
+        if self._void:
+            message = (
+                f"a loop over the shards of step {self.number} has ended early, though a healing or "
+                "a failed audit has added shards to it. A zip with a list from an earlier pass does that."
+            )
+        else:
             message = (
                 f"a loop over the shards of step {self.number} has called backward, but has not "
                 "come to its end, where the gradients are summed. Do not break out of it, and in "
                 "a zip, put the step first."
             )
-            if _core.world.size > 1:
-                self._context.control.abort(message)
-            raise wrong_argument(message)
+        if _core.world.size > 1:
+            self._context.control.abort(message)
+        raise wrong_argument(message)
 
     def _end(self) -> bool:
         """Returns whether any rank wants to stop."""

@@ -110,7 +110,10 @@ struct TrainFunction : std::function<void(Trainer&, const EventInfo&)> {
   TrainFunction(Function of_trainer)
       : function([of_trainer = std::move(of_trainer)](Trainer& trainer, const EventInfo&) mutable {
           std::invoke(of_trainer, trainer);
-        }) {}
+        }),
+        takes_info(false) {}
+
+  bool takes_info = true;  // If not, a step that is repeated need not call it again.
 };
 
 // every(n), once(n), or a predicate of (call) or of (const Trainer&, call). Calls count from 1.

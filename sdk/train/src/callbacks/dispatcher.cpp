@@ -55,15 +55,19 @@ void Dispatcher::add(const std::string& name, std::vector<Hook> hooks,
     refuse("Trainer", "\"{}\" has no function", name);
   Member member{
       name, std::move(callback), {}, std::ranges::count(members_, name, &Member::name) == 0};
+  member.sees_shards = std::ranges::any_of(hooks, [](const Hook& hook) {
+    return precedes_the_sum(hook.event) && hook.function.takes_info;
+  });
   std::map<TrainEvent, int> seen;
   for (Hook& hook : hooks) {
     if (follows_the_sum(hook.event) && !std::dynamic_pointer_cast<PassiveCallback>(member.callback))
       may_ask_late_ = true;
-    if (precedes_the_sum(hook.event)) member.precedes_the_sum = true;
+    const bool is_once = precedes_the_sum(hook.event) && !member.sees_shards;
     const int place = ++seen[hook.event];
     Listener listener{place == 1 ? name : fmt::format("{} ({})", name, place),
-                      [this, function = std::move(hook.function)](const std::any& info) {
-                        function(trainer_, *std::any_cast<const EventInfo*>(info));
+                      [this, is_once, function = std::move(hook.function)](const std::any& given) {
+                        const EventInfo& info = *std::any_cast<const EventInfo*>(given);
+                        is_once ? call_once_in_step(function, info) : function(trainer_, info);
                       }};
     if (hook.filter)
       listener.filter = [this, filter = std::move(hook.filter)](std::uint64_t call) {
@@ -74,6 +78,16 @@ void Dispatcher::add(const std::string& name, std::vector<Hook> hooks,
   }
   if (member.is_first) restore_filters(member);  // One that is added after a resume.
   members_.push_back(std::move(member));
+}
+
+void Dispatcher::call_once_in_step(const TrainFunction& function, const EventInfo& info) {
+  if (undoable_step_ != trainer_.state().steps) return function(trainer_, info);
+  RandomStream& random = trainer_.world().runtime().random();
+  if (!called_.contains(&function)) {
+    function(trainer_, info);
+    called_.emplace(&function, random);
+  }
+  random = called_.at(&function);
 }
 
 void Dispatcher::restore_filters(const Member& member) {
@@ -128,9 +142,11 @@ State Dispatcher::save() {
 }
 
 Dispatcher::Undo Dispatcher::prepare_undo(const Runtime& runtime) {
+  undoable_step_ = trainer_.state().steps;
+  called_.clear();
   Undo before{events_.save(), {}};
   for (const Member& member : members_) {
-    if (!member.callback || !member.precedes_the_sum) continue;
+    if (!member.callback || !member.sees_shards) continue;
     naming(member.name, "save", [&] {
       before.states.emplace_back(member.callback.get(), member.callback->save().to(runtime));
     });

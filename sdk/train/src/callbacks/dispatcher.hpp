@@ -29,7 +29,8 @@ class Dispatcher {
   [[nodiscard]] State save();
   void load(const State& saved);
 
-  // For a step that may be repeated: all counts, and the callbacks that hear of it before its sum.
+  // For a step that may be repeated: all counts, and the callbacks that see its shards before its
+  // sum. Those are called again, and the others are not.
   struct Undo {
     Events::State counts;
     std::vector<std::pair<Callback*, State>> states;
@@ -43,10 +44,11 @@ class Dispatcher {
     std::shared_ptr<Callback> callback;                          // Null for a function.
     std::vector<std::pair<std::string, std::string>> listeners;  // Each hook's event and name.
     bool is_first;                                               // Of its name.
-    bool precedes_the_sum = false;
+    bool sees_shards = false;
   };
 
   void add(const std::string& name, std::vector<Hook> hooks, std::shared_ptr<Callback> callback);
+  void call_once_in_step(const TrainFunction& function, const EventInfo& info);
   void restore_filters(const Member& member);
   void warn_of_shared_names();
 
@@ -55,6 +57,9 @@ class Dispatcher {
   std::vector<Event*> by_number_;
   std::vector<Member> members_;
   State loaded_filters_;
+  // Since prepare_undo, if that was for this step: each such call, and the default stream after it.
+  std::int64_t undoable_step_ = -1;
+  std::map<const TrainFunction*, RandomStream> called_;
   bool may_ask_late_ = false;
   std::size_t warned_ = 0;  // The members below this have been looked at.
 };

@@ -80,10 +80,14 @@ class Epoch::Fetcher {
 
     next_ = std::clamp<std::int64_t>(options.first_batch, 0, std::ssize(plan));
     end_ = next_ + std::clamp<std::int64_t>(options.max_batches, 0, std::ssize(plan) - next_);
+    if (prefetch_ > 0)
+      read_ahead();  // A reader's workers wait for the first batch, in case of a seek.
   }
 
   void seek(std::int64_t number, const std::function<int(std::int64_t)>& audited) {
-    if (is_reading_ && number == next_ && generation_ == detail::generation_of(world_)) return;
+    const bool lacks_audits =
+        audited && runtime_.settings().audit > 0 && !std::exchange(has_audits_, true);
+    if (number == next_ && generation_ == detail::generation_of(world_) && !lacks_audits) return;
     prefetcher_.reset();
     uploaded_ = {};
     is_reading_ = false;
@@ -99,7 +103,7 @@ class Epoch::Fetcher {
 
   std::optional<GlobalBatch> next() {
     if (next_ == end_) return std::nullopt;
-    if (!std::exchange(is_reading_, true)) read_ahead();
+    if (!is_reading_) read_ahead();
     const std::int64_t number = next_++;
     if (fetches_together && !audited_.contains(number)) return fetch_together(number);
     uploaded_ = {};
@@ -125,6 +129,7 @@ class Epoch::Fetcher {
   }
 
   void read_ahead() {
+    is_reading_ = true;
     const detail::Recorder::Scope unrecorded(nullptr);
     if (const auto* reader = dynamic_cast<const detail::ReadingAhead*>(&dataset_))
       reader->expect(coming());
@@ -257,6 +262,7 @@ class Epoch::Fetcher {
   std::int64_t last_shards_ = shards_;
   std::vector<std::int64_t> sizes_;      // Of each batch, over all ranks.
   std::map<std::int64_t, int> audited_;  // By batch.
+  bool has_audits_ = false;
   bool is_reading_ = false;
   std::int64_t next_ = 0;
   std::int64_t end_ = 0;

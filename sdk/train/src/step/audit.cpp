@@ -15,18 +15,22 @@ constexpr int kRounds = 3;
 }  // namespace
 
 std::shared_ptr<Audit> Audit::open(const Communicator& world, int shards) {
-  return world.runtime().settings().audit > 0 ? std::make_shared<Audit>(world, shards) : nullptr;
+  return world.runtime().settings().audit > 0 || heals(world)
+             ? std::make_shared<Audit>(world, shards)
+             : nullptr;
 }
 
 Audit::Audit(Communicator world, int shards)
     : world_(std::move(world)), shards_(shards), period_(world_.runtime().settings().audit) {}
 
 int Audit::owner(std::int64_t step) const {
+  if (step == trial_step_) return world_.size() - 1;
   return static_cast<int>(step / period_ % world_.size());
 }
 
 int Audit::shard_of(std::int64_t step) const {
   const Range held = part_of(shards_, world_.size(), owner(step));
+  if (step == trial_step_) return static_cast<int>(held.begin);
   return static_cast<int>(held.begin + step / period_ / world_.size() % held.size());
 }
 
@@ -78,7 +82,25 @@ bool Audit::passes() {
   }
   if (failed_rounds_ == 0 && seen.size() == 1) return true;
   if (++failed_rounds_ < kRounds) return false;
-  decide();
+  if (step_ != trial_step_) decide();
+  judge_newcomer();
+  failed_rounds_ = 0;
+  return true;
+}
+
+// It is let in if the model does not repeat on the others either.
+void Audit::judge_newcomer() const {
+  std::set<std::uint64_t> of_others;
+  for (const auto& [rank, digests] : digests_) {
+    if (rank != owner(step_)) of_others.insert(digests.begin(), digests.end());
+  }
+  if (of_others.size() != 1) return;
+  const std::string why = fmt::format(
+      "shard {} of step {} gives another gradient there than on the others. It has another kind of "
+      "hardware, or lacks something that the program has changed outside its state.",
+      shard_of(step_), step_);
+  if (world_.rank() == owner(step_)) withdraw(world_, why);
+  throw Error(ErrorCode::peer_failed, "a replacement cannot join: " + why, owner(step_));
 }
 
 void Audit::decide() const {

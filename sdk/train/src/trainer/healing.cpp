@@ -34,8 +34,9 @@ std::optional<Requests> Training::sum_batch_until_it_counts(std::int64_t& sample
 
 void Training::let_ranks_change() {
   if (!heals(world)) return;
-  std::ignore = resize(world, position_, std::bind_front(&Training::state_for_newcomer, this),
-                       std::bind_front(&Training::take_state_of_peer, this));
+  if (resize(world, position_, std::bind_front(&Training::state_for_newcomer, this),
+             std::bind_front(&Training::take_state_of_peer, this)))
+    stepper.audit->try_newcomer(state.steps);
 }
 
 State Training::state_for_newcomer() {

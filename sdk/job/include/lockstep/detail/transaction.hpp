@@ -64,17 +64,20 @@ enum class HealingPoint : std::uint8_t {
 };
 void set_healing_probe(void (*probe)(HealingPoint, std::int64_t)) noexcept;
 
-// Where a program is. A replacement joins only at the position of the others.
+// Where a program is. A replacement joins only at the position of the others, and else is ended.
 struct Position {
-  std::string loop;  // If this differs, it never will.
-  std::string call;  // Of that loop. If this differs, the others are at a later one.
+  std::string loop;
+  std::string call;  // Of that loop.
   int shards = 1;
+  std::int64_t epoch = 0;  // From which a replacement can tell which call to make.
 };
+
+[[nodiscard]] std::int64_t epoch_of_peers(const Communicator& world);
 
 // Adds something that ranks must share, such as a digest of their data. Returns all so far.
 std::string add_to_history(const std::string& entry);
 
-// As the public one. False if this is a replacement, which should go on to a later call.
+// As the public one. True on all ranks if one has joined, which is then the last.
 [[nodiscard]] bool resize(const Communicator& world, const Position& position,
                           const std::function<State()>& save,
                           const std::function<void(const State&)>& load);
@@ -83,6 +86,9 @@ std::string add_to_history(const std::string& entry);
 // first, its successor does it too, so doing it twice must do no harm.
 void do_on_rank_zero(const Communicator& world, std::function<void()> duty);
 void print_once(const Communicator& world, const std::string& text);
+
+// Has the launcher end this newcomer, and let the job go on without it.
+void withdraw(const Communicator& world, const std::string& why);
 
 // Tells the launcher that this rank's hardware is faulty.
 void report_fault(const Communicator& world, const std::string& cause) noexcept;

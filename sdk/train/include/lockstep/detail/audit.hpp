@@ -15,12 +15,17 @@ namespace lockstep::detail {
 // shards. If they differ, the step is computed twice more, with a third rank. One thread at a time.
 class Audit {
  public:
-  // Null unless the setting is there, on which all ranks must agree.
+  // Null unless the job heals or the setting is there, on which all ranks must agree.
   [[nodiscard]] static std::shared_ptr<Audit> open(const Communicator& world, int shards);
 
   Audit(Communicator world, int shards);
 
-  [[nodiscard]] bool is_due(std::int64_t step) const { return step % period_ == 0; }
+  // In that step, the last rank's first shard is audited, and that rank leaves if it differs.
+  void try_newcomer(std::int64_t step) { trial_step_ = step; }
+
+  [[nodiscard]] bool is_due(std::int64_t step) const {
+    return step == trial_step_ || (period_ > 0 && step % period_ == 0);
+  }
 
   // The shard of which this rank computes a copy in that step, or -1.
   [[nodiscard]] int copied_shard(std::int64_t step) const;
@@ -43,6 +48,7 @@ class Audit {
   [[nodiscard]] int owner(std::int64_t step) const;
   [[nodiscard]] int shard_of(std::int64_t step) const;
   [[nodiscard]] bool is_deciding(std::int64_t step) const;
+  void judge_newcomer() const;
   [[noreturn]] void decide() const;
   [[noreturn]] void blame(const std::vector<int>& ranks, const std::string& cause) const;
 
@@ -50,6 +56,7 @@ class Audit {
   const int shards_;
   const std::int64_t period_;
 
+  std::int64_t trial_step_ = -1;
   std::int64_t step_ = -1;
   bool awaits_copy_ = false;
   std::uint64_t of_copy_ = 0;

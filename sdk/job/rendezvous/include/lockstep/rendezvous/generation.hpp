@@ -6,13 +6,14 @@
 // The launcher may keep a call for a while and answer "wait", and the rank then makes it again.
 //
 //   Call      With                                   Answer
-//   hello                                            generation
+//   hello                                            generation, with the members' position
 //   watch     generation, is_broken, has_changes     the same, as they are now; or "lost"
 //   report    generation, held, patience, and        a later generation; "refused"; or "dismissed"
 //             either is_timeout or position
 //   position  position, seed                         done
-//   join      position                               generation; "skip"; or "dismissed" with why
-//   ready     (a replacement has its state)          done
+//   join      position                               generation
+//   ready     (a newcomer has done a step)           done
+//   withdraw  why (a newcomer is unfit)              done
 //   print     line, text                             done
 //   abort                                            done
 #pragma once
