@@ -61,8 +61,15 @@ class Soak:
                 os.kill(victim, number)
             self.counts[name] += 1
 
-    def run(self, ranks: int, most_faults: int) -> tuple[bytes, list[str] | None]:
-        """The model, and unless the job has restarted, its epochs' lines with no times."""
+    def await_step(self, job: "subprocess.Popen[bytes]") -> None:
+        def size() -> int:
+            return sum(each.stat().st_size for each in self.folder.glob("record"))
+
+        before = size()
+        eventually(lambda: job.poll() is not None or size() > before)
+
+    def run(self, ranks: int, most_faults: int) -> tuple[bytes, list[str]]:
+        """The model, and for each attempt its epochs' lines with no times."""
         options = "--heal --max-healings 10000 --max-restarts 10000 --stall-timeout 2 --grace 2"
         command = [self.programs / "lockstep", "run", "-n", str(ranks), *options.split(), "--"]
         command += ["sh", "-c", RANK, "rank", self.programs / "lockstep-fashion", *JOB]
@@ -71,13 +78,15 @@ class Soak:
             job = subprocess.Popen(
                 command, cwd=self.folder, env=self.variables, stdout=output, stderr=output
             )
-            eventually(lambda: job.poll() is not None or (self.folder / "record").exists())
+            self.await_step(job)
             deadline = time.monotonic() + 5 * PATIENCE
             while (
                 job.poll() is None and self.faults() < most_faults and time.monotonic() < deadline
             ):
                 self.disturb(job.pid)
-                time.sleep(self.random.expovariate(5))
+                time.sleep(self.random.expovariate(8))
+                if self.random.random() < 0.9:  # Or else most would hit a job that is restarting.
+                    self.await_step(job)
             if not eventually(lambda: job.poll() is not None):
                 job.kill()
             job.wait()
@@ -93,28 +102,37 @@ class Soak:
             ("restarts", r"restart \d+ of"),
         ]:
             self.counts[name] += len(re.findall(words, text))
-        lines = re.findall(r"^(epoch \S+) +[\d.]+ s(.*)$", text, re.MULTILINE)
+        causes = re.findall(r"cannot heal: (.*)", text)
+        self.counts.update("cannot heal: " + re.sub(r"\d+", "N", each) for each in causes)
         shutil.rmtree(self.folder / "saved")
         model = (self.folder / "model").read_bytes()
         (self.folder / "model").unlink()
-        return model, None if "restart 1 of" in text else [*map("".join, lines)]
+        return model, [*map(epoch_lines, re.split(r"restart \d+ of", text))]
 
     def soak(self, faults: int) -> None:
-        model, lines = self.run(1, 0)
+        model, (lines,) = self.run(1, 0)
         (self.folder / "record").rename(self.folder / "expected")
         while self.faults() < faults:
-            own_model, own_lines = self.run(self.random.randint(2, 4), faults)
+            own_model, attempts = self.run(self.random.randint(2, 4), faults)
             self.counts["jobs"] += 1
             diff = [self.programs / "lockstep", "diff", "expected", "record"]
             found = subprocess.run(
                 diff, cwd=self.folder, capture_output=True, text=True, check=False
             )
             (self.folder / "record").unlink()
-            if own_model != model or found.returncode != 0 or own_lines not in (None, lines):
+            if (
+                own_model != model
+                or found.returncode != 0
+                or any(each not in lines for each in attempts)
+            ):
                 output = (self.folder / "output").read_text()
                 raise SoakError(
                     f"its model, record or lines differ:\n{output}{found.stdout}{found.stderr}"
                 )
+
+
+def epoch_lines(text: str) -> str:
+    return "\n".join(map("".join, re.findall(r"^(epoch \S+) +[\d.]+ s(.*)$", text, re.MULTILINE)))
 
 
 def is_rank(process: int) -> bool:
