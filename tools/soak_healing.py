@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Runs jobs that heal under a hail of random faults, and looks for hangs, orphans and changed bits."""
+"""Gives jobs that heal many random faults, and looks for hangs, orphans and changed bits."""
 
 import argparse
 import contextlib
@@ -71,8 +71,8 @@ class Soak:
     def run(self, ranks: int, most_faults: int) -> tuple[bytes, list[str]]:
         """The model, and for each attempt its epochs' lines with no times."""
         options = "--heal --max-healings 10000 --max-restarts 10000 --stall-timeout 2 --grace 2"
-        command = [self.programs / "lockstep", "run", "-n", str(ranks), *options.split(), "--"]
-        command += ["sh", "-c", RANK, "rank", self.programs / "lockstep-fashion", *JOB]
+        command = [str(self.programs / "lockstep"), "run", "-n", str(ranks), *options.split(), "--"]
+        command += ["sh", "-c", RANK, "rank", str(self.programs / "lockstep-fashion"), *JOB]
         self.variables["LOCKSTEP_TRANSPORT"] = self.random.choice(["shm", "shm", "gloo"])
         with (self.folder / "output").open("w+") as output:
             job = subprocess.Popen(
@@ -115,7 +115,7 @@ class Soak:
         while self.faults() < faults:
             own_model, attempts = self.run(self.random.randint(2, 4), faults)
             self.counts["jobs"] += 1
-            diff = [self.programs / "lockstep", "diff", "expected", "record"]
+            diff = [str(self.programs / "lockstep"), "diff", "expected", "record"]
             found = subprocess.run(
                 diff, cwd=self.folder, capture_output=True, text=True, check=False
             )

@@ -45,7 +45,8 @@ TEST(Soak, AShortRunFindsNoHangOrphanOrLeftoverFile) {
 TEST(Soak, AShortRunOfHealingChangesNoBit) {
   const std::string script = SOURCE_FOLDER "/tools/soak_healing.py";
   const std::string programs = BUILD_FOLDER "/bin";
-  const Outcome outcome = run({NUMPY_PYTHON, "-B", script, "--faults", "15", "--programs", programs});
+  const Outcome outcome =
+      run({NUMPY_PYTHON, "-B", script, "--faults", "15", "--programs", programs});
   EXPECT_STATUS(outcome, 0);
   EXPECT_TRUE(has_all(outcome.out, {"15 faults, and no hang"}));
 }

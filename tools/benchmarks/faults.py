@@ -115,9 +115,8 @@ def main() -> None:
     parser.add_argument("--minutes", type=int, default=3, help="for each way")
     count = parser.parse_args().minutes
     pauses = small_model_pauses(9)
-    print(
-        f"A small model's step with a death: {statistics.median(pauses):.3f} s, and at most {max(pauses):.3f} s\n"
-    )
+    median, longest = statistics.median(pauses), max(pauses)
+    print(f"A small model's step with a death: {median:.3f} s, and at most {longest:.3f} s\n")
     print(
         "| Way | Until the next new step | New steps a minute | Useful time |\n"
         + "| --- " * 4

@@ -95,7 +95,7 @@ def _outline(dataset: Any, arrays: Any) -> list[int]:
 
 
 def digest_of_dataset(dataset: Any, digests: Digests) -> int:
-    """For a replacement, which has nobody to compare with. Samples that do not repeat are left out."""
+    """For a replacement, which has nobody to ask. Samples that do not repeat are left out."""
     arrays = _arrays_of(dataset)
     indices = _spread(len(dataset), 4) if arrays is None else []
     with generators_preserved(), closing(digests(indices * 2)) as reading:

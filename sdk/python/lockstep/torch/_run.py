@@ -2,7 +2,6 @@
 
 import operator
 import os
-import signal
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterator
@@ -24,9 +23,9 @@ from lockstep._states import decode, encode
 from lockstep._torch_tensors import digest
 from lockstep.torch._determinism import explain_kernels_at_exit, make_deterministic, platform_of
 from lockstep.torch._evaluation import EvaluationLoop
-from lockstep.torch._finite import not_finite
 from lockstep.torch._loader import TorchReader
 from lockstep.torch._prepared import Prepared, Tensors
+from lockstep.torch._saving import Saver
 from lockstep.torch._step import Context, Deal, Shard, Step
 
 
@@ -92,15 +91,11 @@ class Run:
         self._cursor = _Cursor()
         self.start_epoch, self._has_skipped = 0, False
         self._loop: Callable[[], Generator[Step, None, None] | None] = lambda: None
-        self._store = None
-        if saving is not None:
-            self._store = _core.CheckpointStore(saving._folder, saving._values["keep_last"], 0)
-
-        self._never_finite: set[str] | None = None
+        self._saver = Saver(context, saving) if saving else None
 
         # The rest of it waits until the program has come as far, in case that does something
         # between two calls of steps().
-        self._newest = self._store.load_latest() if self._store else None
+        self._newest = self._saver.store.load_latest() if self._saver else None
         if self._newest is None:
             prepared.take_rank_zeros_tensors()
             if _core.is_replacement():
@@ -143,9 +138,8 @@ class Run:
                 self._restore(saved, cursor, cursor.latest_epoch, 0)
             self._newest, self._has_skipped = None, False
             _log(f"resuming from {path}")
-        if self._store and self._never_finite is None:
-            # An infinity that is there from the start is meant, as in a mask.
-            self._never_finite = set(not_finite(self._prepared.parameters()))
+        if self._saver:
+            self._saver.note_start()
         if _core.is_replacement():
             self._let_ranks_change(epochs, most)
         loop = self._go(epochs, most)
@@ -287,8 +281,8 @@ class Run:
         def is_over() -> bool:
             return cursor.steps >= max_steps or cursor.epochs >= epochs
 
-        watch = self._prepared.watching_optimizers() if self._store else nullcontext()
-        with self._heeding_signals(), watch, generators_preserved(), closing(self._feed.reader):
+        guard = self._saver.guarding_loop() if self._saver else nullcontext()
+        with guard, generators_preserved(), closing(self._feed.reader):
             while not is_over():
                 began, epoch = time.monotonic(), self._open_epoch(max_steps)
                 number = cursor.epochs
@@ -363,34 +357,18 @@ class Run:
         cursor = self._cursor
         if step.ends_epoch or is_over:
             self._prepared.check_same_on_all_ranks()
-        if self._store is None:
+        if self._saver is None:
             return
-        self._store.is_saving()  # It raises if a write has failed.
         steps, epochs = self._periods["every_steps"], self._periods["every_epochs"]
         is_due = steps > 0 and cursor.steps % steps == 0
         is_due |= step.ends_epoch and epochs > 0 and cursor.epochs % epochs == 0
-        if is_due or stops or is_over:
-            self._check_finite()
-        if stops or is_over:
-            self._save_and_wait(self._store)
-        elif is_due or (self._store.has_lost_save() and not self._diverged_parameter()):
-            self._save(self._store)
+        self._saver.after_step(cursor.steps, self._state, is_due, stops or is_over)
         if stops and not is_over:
             message = (
                 f"stopped on request after step {cursor.steps}. The same job goes on from there"
             )
             _log(message)  # Python prints nothing for a SystemExit.
             _core.throw_stopped(message)
-
-    def _diverged_parameter(self) -> str:
-        found = not_finite(self._prepared.trained(self._prepared.parameters()))
-        meant = self._never_finite or set()
-        return next((each for each, has_nan in found.items() if has_nan or each not in meant), "")
-
-    def _check_finite(self) -> None:
-        context, name = self._context, self._diverged_parameter()
-        if transaction(lambda: context.control.poll([int(bool(name))]))[0]:
-            _core.refuse_to_save(self._cursor.steps, name, context.history.first_not_finite())
 
     def _state(self) -> dict[str, Any]:
         return {
@@ -402,47 +380,6 @@ class Run:
             "sampler": self._feed.order.save(),
             "seed": str(_core.env.seed),
         }
-
-    def _save(self, store: _core.CheckpointStore) -> None:
-        self._prepared.report_missing_schedulers()
-        state = self._state() if _core.world.rank == 0 else None
-        store.save(self._cursor.steps, state, None, waits=False)
-
-    def _save_and_wait(self, store: _core.CheckpointStore) -> None:
-        """No rank may end the job before some rank 0 has written it."""
-        has_saved = False
-
-        def attempt() -> None:
-            nonlocal has_saved
-            if _core.world.rank == 0 and not has_saved:
-                has_saved = True
-                self._save(store)
-            store.wait()
-            self._context.control.poll([0])
-
-        transaction(attempt)
-
-    @contextmanager
-    def _heeding_signals(self) -> Iterator[None]:
-        if self._store is None:
-            yield
-            return
-        signals = _core.StopSignals()
-        self._context.wants_to_stop = lambda: signals.latest() != 0
-        try:
-            yield
-            late = signals.latest()
-        except BaseException:  # A break too, after which Python would swallow an error.
-            try:
-                self._store.wait()
-            except Error as error:
-                _core.warn(f"the latest save has failed: {error}")
-                _core.fail_at_exit(1)
-            raise
-        finally:
-            signals.close()
-        if late:  # It came too late to matter here, but must act on the rest of the program.
-            signal.raise_signal(late)
 
 
 def _log(message: str) -> None:

@@ -346,8 +346,9 @@ class Step:
             return
         if self._void:
             message = (
-                f"a loop over the shards of step {self.number} has ended early, though a healing or "
-                "a failed audit has added shards to it. A zip with a list from an earlier pass does that."
+                f"a loop over the shards of step {self.number} has ended early, though a healing "
+                "or a failed audit has added shards to it. A zip with a list from an earlier pass "
+                "does that."
             )
         else:
             message = (

@@ -173,7 +173,7 @@ def test_an_audit_names_a_generator_that_lockstep_does_not_seed(run):
 LOOP = """
     import itertools, os, signal, time, torch, lockstep.torch
 
-    first_rank, is_first_attempt = int(os.environ["RANK"]), os.environ["LOCKSTEP_RESTART_COUNT"] == "0"
+    is_victim = os.environ["RANK"] == "1" and os.environ["LOCKSTEP_RESTART_COUNT"] == "0"
     torch.manual_seed(0)
     model, factor = torch.nn.Linear(4, 4), 1
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -186,20 +186,22 @@ LOOP = """
         def load_state_dict(self, state):
             {on_load}
 
-    run = lockstep.torch.prepare(model, optimizer, loader, Loading(), checkpoints={saved}, progress="none")
+    things = model, optimizer, loader, Loading()
+    run = lockstep.torch.prepare(*things, checkpoints={saved}, progress="none")
     for epoch in range({first_epoch}, 2):
         for step in run.steps(epoch + 1):
             factor += step.number == 3
             targets = [model(x).detach().tanh() for x in step]
             for x, target in zip(step, targets if {dies_in_pass} else itertools.repeat(0)):
-                if first_rank == 1 and step.number == 52 and is_first_attempt and {dies_in_pass}:
+                if is_victim and step.number == 52 and {dies_in_pass}:
                     os.kill(os.getpid(), signal.SIGKILL)
                 step.backward((model(x) - target).square().mean() * {factor})
             optimizer.step()
             optimizer.zero_grad()
-            if first_rank == 1 and step.number == 52 and is_first_attempt:
+            if is_victim and step.number == 52:
                 os.kill(os.getpid(), signal.SIGKILL)
-            time.sleep(0.5 * (step.number > 52 and lockstep.world.size == 1 and not os.path.exists("go on")))
+            if step.number > 52 and lockstep.world.size == 1 and not os.path.exists("go on"):
+                time.sleep(0.5)
     if os.environ["LOCAL_RANK"] == "1" or lockstep.world.size == 1:
         print(model.weight.sum().item())
 """
