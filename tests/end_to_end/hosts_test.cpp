@@ -129,7 +129,7 @@ TEST_F(Hosts, HealTogetherAndReplaceTheirOwnRanks) {
   Command command{
       "sh", "-c",
       R"(case $RANK in 0|1) (until ls "$0" 2>/dev/null | grep -q step; do sleep 0.01; done; kill -9 $$) & ;; esac; exec "$@")",
-      folder / "model.saved", BUILD_FOLDER "/bin/lockstep-fashion"};
+      folder / "model.saved", fs::path(BUILD_FOLDER) / "bin/lockstep-fashion"};
   const Command job = training("model");
   command.insert(command.end(), job.begin() + 1, job.end());
   Process& first = start(0, 1, "2", command, {"--heal"});

@@ -168,11 +168,10 @@ TEST_F(Healing, LeavesNoneOfTheFirstRanksIfNeedBe) {
 // The transactions from 11 to 26 are those of a whole epoch, with its end and its evaluation.
 TEST_F(Healing, SurvivesADeathAtEachPointOfEachTransaction) {
   for (int transaction = 11; transaction < 27; ++transaction) {
-    const std::string at = "@" + std::to_string(transaction);
-    const std::string victim = std::to_string(transaction % 2 * 2);
-    expect_same_result({victim + ":begun" + at});
-    expect_same_result({victim + ":held" + at});
-    expect_same_result({"0:committed" + at});
+    const bool is_even = transaction % 2 == 0;
+    for (const char* death :
+         {is_even ? "0:begun@" : "2:begun@", is_even ? "0:held@" : "2:held@", "0:committed@"})
+      expect_same_result({death + std::to_string(transaction)});
   }
 }
 

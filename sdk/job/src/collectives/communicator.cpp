@@ -108,7 +108,7 @@ void Communicator::abort(const std::string& cause) const noexcept {
     plugin::ErrorSlot ignored;
     plugin::guard(&ignored, [&] {
       detail::check_usable(runtime());
-      healing->call({{"is", "abort"}});
+      healing->report_abort();
     });
   }
   membership_->latest()->abort(cause.c_str());

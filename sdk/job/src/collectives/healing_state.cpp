@@ -91,6 +91,8 @@ Json HealingState::call(const Json& message) const {
   return answer;
 }
 
+void HealingState::report_abort() const { call({{"is", "abort"}}); }
+
 // If the launcher has gone, so will this process.
 void HealingState::watch() {
   plugin::ErrorSlot ignored;

@@ -35,6 +35,7 @@ class HealingState {
 
   // Waits for as long as the launcher says so.
   Json call(const Json& message) const;
+  void report_abort() const;
 
   // Whether a collective has been submitted outside a transaction since the last one.
   std::atomic<bool> has_loose_calls = false;

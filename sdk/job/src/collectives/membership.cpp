@@ -62,7 +62,7 @@ Membership::Membership(const Runtime& runtime, std::unique_ptr<Channel> backend,
 
 std::shared_ptr<Membership> Membership::latest() {
   const std::scoped_lock lock(mutex_);
-  return successor_ ? successor_ : shared_from_this();
+  return successor_ ? successor_ : weak_from_this().lock();
 }
 
 Membership& Membership::rejoined() {
