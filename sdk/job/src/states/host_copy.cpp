@@ -4,13 +4,30 @@
 
 #include <algorithm>
 
+#include <lockstep/detail/backend.hpp>
 #include <lockstep/os/memory.hpp>
 
 namespace lockstep::detail {
+namespace {
+
+// On AMD's Zen, memcpy takes three times as long if its target lies a little further into a page
+// than its source. So a large copy starts at the same place in one.
+constexpr std::size_t kPage = 4096;
+
+bool is_large(const Buffer& buffer) { return buffer.size() >= 16 * kPage; }
+
+std::size_t gap_before(const Buffer& source, const std::byte* target) {
+  const auto distance = reinterpret_cast<std::uintptr_t>(host_address(source)) -
+                        reinterpret_cast<std::uintptr_t>(target);
+  return is_large(source) ? distance % kPage : 0;
+}
+
+}  // namespace
 
 std::optional<HostTensors> HostCopy::of(const NamedTensors& tensors) {
   std::size_t total = 0;
-  for (const auto& [name, tensor] : tensors) total += tensor.buffer().size();
+  for (const auto& [name, tensor] : tensors)
+    total += tensor.buffer().size() + (is_large(tensor.buffer()) ? kPage : 0);
   if (!reserve(total)) return std::nullopt;
 
   constexpr std::size_t kMostPinned = std::size_t{64} << 20U;
@@ -18,6 +35,7 @@ std::optional<HostTensors> HostCopy::of(const NamedTensors& tensors) {
   std::span<std::byte> rest = memory_;
   for (const auto& [name, tensor] : tensors) {
     const Buffer& buffer = tensor.buffer();
+    rest = rest.subspan(gap_before(buffer, rest.data()));
     const bool is_visible = (tensor.runtime().device().flags & LKS_DEVICE_HOST_ADDRESSABLE) != 0;
     const std::size_t most = is_visible ? buffer.size() : kMostPinned;
     for (std::size_t done = 0; done < buffer.size(); done += most) {
