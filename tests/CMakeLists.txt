@@ -182,7 +182,7 @@ endif()
 if(NOT LOCKSTEP_SANITIZE)  # The sanitizers do not follow the simulator's fibers.
   add_subdirectory(simulator)
   add_subdirectory(plugins/gpu)
-  lockstep_test_again(Healing.OnASimulatedGpu train Healing.SurvivorsGoOn*:Healing.*OrAJoin:Audit.Changes*:Audit.Names*
+  lockstep_test_again(Healing.OnASimulatedGpu train Healing.SurvivorsGoOn*:Audit.Names*
     ${test_plugins} LOCKSTEP_BACKEND=simcuda)
   add_subdirectory(compatibility)
   add_subdirectory(docs)

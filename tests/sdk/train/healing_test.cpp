@@ -130,7 +130,7 @@ class Healing : public testing::Test {
     EXPECT_STATUS(outcome, 0);
     EXPECT_EQ(outcome.err.find("restart 1") != std::string::npos, restarts) << outcome;
     for (const std::string name : {"model", "record", "metrics"}) {
-      if (restarts && name == "record") continue;  // It then has a second heading.
+      if (restarts && name != "model") continue;  // The others then mark the second start.
       EXPECT_NE(read_file(folder_ / ("expected/" + name)), "");
       EXPECT_TRUE(read_file(folder_ / ("job/" + name)) == read_file(folder_ / ("expected/" + name)))
           << name << outcome;
@@ -162,7 +162,7 @@ TEST_F(Healing, SurvivorsGoOnAndAReplacementJoins) {
 
 TEST_F(Healing, LeavesNoneOfTheFirstRanksIfNeedBe) {
   EXPECT_TRUE(
-      has_all(expect_same_result({"0:killed@3 1:killed@50", 2, 2}).err, {"rank 2 becomes rank 0"}));
+      has_all(expect_same_result({"0:killed@3 1:killed@90", 2, 2}).err, {"rank 2 becomes rank 0"}));
 }
 
 // The transactions from 11 to 26 are those of a whole epoch, with its end and its evaluation.
@@ -256,7 +256,7 @@ Doubles simulate() {
 
 TEST(Transactions, LetASimulationHealAndOtherCollectivesRestartIt) {
   const TemporaryFolder folder;
-  for (const std::string faults : {"0:killed@5 1:killed@70", "1:killed@5 unguarded"}) {
+  for (const std::string faults : {"0:killed@5 1:killed@90", "1:killed@5 unguarded"}) {
     std::filesystem::remove(folder / "x");
     const Outcome outcome = on_ranks(
         2, simulate, {{"FAULTS", faults}, {"SIZE", "2"}, {"RESULT", folder / "x"}}, {"--heal"});

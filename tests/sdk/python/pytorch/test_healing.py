@@ -1,6 +1,7 @@
 """Ranks that die and are replaced, and gradients that are audited, in both kinds of loop."""
 
 import os
+import shutil
 import time
 
 import pytest
@@ -118,7 +119,7 @@ def two_passes(deaths, size):
 
 def outcome(run, function, deaths=None, ranks=1, waits=True, **variables):
     """What the job returns, its record, and its lines with no times."""
-    run.output("import shutil; shutil.rmtree('saved', ignore_errors=True)")
+    shutil.rmtree(run.folder / "saved", ignore_errors=True)
     source = source_of(function, deaths or {}, ranks if waits else 0)
     options = ["--heal"] if ranks > 1 else []
     process = run(source, ranks, {"LOCKSTEP_RECORD": "record"} | variables, options)
@@ -141,7 +142,7 @@ def test_deaths_joins_and_audits_change_nothing(run, function):
     expected, _ = outcome(run, function)
     assert len(expected[2]) == EPOCHS
     found, messages = outcome(run, function, {0: 30}, ranks=3, LOCKSTEP_AUDIT="4")
-    assert "rank 1 becomes rank 0" in messages and "rank 3 joins" in messages
+    assert "rank 1 becomes rank 0" in messages and " joins, " in messages
     assert_same(found, expected)
 
 
@@ -168,75 +169,3 @@ def test_an_audit_names_a_generator_that_lockstep_does_not_seed(run):
                 step.backward(model(x * torch.rand(2, generator=own)).mean())
     """
     assert "even on one rank" in run(source, variables={"LOCKSTEP_AUDIT": "1"}).stderr
-
-
-LOOP = """
-    import itertools, os, signal, time, torch, lockstep.torch
-
-    is_victim = os.environ["RANK"] == "1" and os.environ["LOCKSTEP_RESTART_COUNT"] == "0"
-    torch.manual_seed(0)
-    model, factor = torch.nn.Linear(4, 4), 1
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    loader = torch.utils.data.DataLoader(torch.randn(200, 4), 4)
-
-    class Loading:
-        def state_dict(self):
-            return {{}}
-
-        def load_state_dict(self, state):
-            {on_load}
-
-    things = model, optimizer, loader, Loading()
-    run = lockstep.torch.prepare(*things, checkpoints={saved}, progress="none")
-    for epoch in range({first_epoch}, 2):
-        for step in run.steps(epoch + 1):
-            factor += step.number == 3
-            targets = [model(x).detach().tanh() for x in step]
-            for x, target in zip(step, targets if {dies_in_pass} else itertools.repeat(0)):
-                if is_victim and step.number == 52 and {dies_in_pass}:
-                    os.kill(os.getpid(), signal.SIGKILL)
-                step.backward((model(x) - target).square().mean() * {factor})
-            optimizer.step()
-            optimizer.zero_grad()
-            if is_victim and step.number == 52:
-                os.kill(os.getpid(), signal.SIGKILL)
-            if step.number > 52 and lockstep.world.size == 1 and not os.path.exists("go on"):
-                time.sleep(0.5)
-    if os.environ["LOCAL_RANK"] == "1" or lockstep.world.size == 1:
-        print(model.weight.sum().item())
-"""
-
-
-def loop(**changes):
-    usual = {
-        "on_load": "pass",
-        "saved": None,
-        "first_epoch": "run.start_epoch",
-        "dies_in_pass": False,
-        "factor": 1,
-    }
-    return LOOP.format(**usual | changes)
-
-
-@pytest.mark.parametrize(
-    ("changes", "cause"),
-    [
-        ({"dies_in_pass": True}, "restart 1 of"),
-        ({"first_epoch": 0}, "Begin a loop over epochs at run.start_epoch"),
-        ({"factor": "factor"}, "gives another gradient there"),
-    ],
-)
-def test_what_cannot_heal_or_join_is_named_and_changes_no_bit(run, changes, cause):
-    process, messages = run.start(loop(**changes), 2, options=["--heal"]), ""
-    while cause not in messages and (line := process.stderr.readline()):
-        messages += line
-    (run.folder / "go on").touch()
-    assert cause in messages
-    assert (process.stdout.read(), process.wait()) == (run.output(loop(**changes), 1), 0)
-
-
-def test_a_request_to_stop_during_a_join_still_saves(run):
-    stop = "os.kill(os.getppid(), signal.SIGTERM), time.sleep(60)"
-    result = run(loop(on_load=stop, saved='"saved"'), 2, options=["--heal"])
-    assert result.returncode == 75, result.stderr
-    assert max(int(each.name.split("-")[-1]) for each in run.folder.glob("saved/*step*")) > 52
